@@ -1,0 +1,36 @@
+"""`python -m specfed_mpi.download`: fetches what a job needs, for compute nodes with no internet."""
+
+import os
+import sys
+
+from specfed_mpi.command_line import build_parser, parse_settings
+from specfed_mpi.errors import exit_code_of
+from specfed_mpi.models.files import locate, reading
+
+
+def main() -> None:
+    parser = build_parser(
+        "python -m specfed_mpi.download",
+        "Download the models and the data set of a run. Takes the run's own flags.",
+    )
+    settings = parse_settings(parser, sys.argv[1:])
+    for name in dict.fromkeys([*settings.workers, settings.draft]):
+        if name == "none":
+            continue
+        if os.path.isabs(name) and not os.path.exists(name):
+            print(f"Skipped {name}: a folder that is not on this host")
+            continue
+        with reading(name, "files"):
+            files = locate(name)
+            for part in filter(None, (files, files.base)):
+                part.fetch_weights(settings.allow_pickle)
+        print(f"Ready: {name}")
+    if settings.dataset:
+        from specfed_mpi.prompts.data_sets import data_set_rows
+
+        next(data_set_rows(settings.dataset, settings), None)
+        print(f"Ready: {settings.dataset}")
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(main))

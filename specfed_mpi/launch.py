@@ -1,0 +1,32 @@
+"""Checks that the job was started with a launcher and a rank count that fit."""
+
+import os
+import shlex
+
+from specfed_mpi.errors import InputError
+
+# SLURM_NTASKS is left out: it is also set for a batch script's own single process.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
+
+
+def launcher_rank() -> int:
+    """This process's rank according to its launcher, known without MPI."""
+    return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
+
+
+def check_world(size: int, library: str, workers: int, arguments: list[str]) -> None:
+    launched = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
+    if size == 1 and launched > 1:
+        raise InputError(
+            f"{launched} processes were started, but each is alone in its MPI world: the launcher "
+            f"does not match the MPI library ({library}). Use that library's own mpirun, or "
+            "srun --mpi=pmi2 for MPICH and srun --mpi=pmix for Open MPI. To use another "
+            "library, set MPI4PY_LIBMPI to its libmpi.so."
+        )
+    if size != workers + 1:
+        command = ["mpirun", "-n", str(workers + 1), "python", "-m", "specfed_mpi.run", *arguments]
+        raise InputError(
+            f"This job needs {workers + 1} ranks, one for the server and one for each model in "
+            f"--workers, but it has {size}. Run:\n  {shlex.join(command)}"
+        )

@@ -1,0 +1,71 @@
+"""`python -m specfed_mpi.merge OUT`: joins OUT/shard-I into one run, in OUT itself."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from specfed_mpi.command_line import Parser
+from specfed_mpi.errors import InputError, exit_code_of
+from specfed_mpi.records import folder as folders
+from specfed_mpi.records.manifest import (
+    Manifest,
+    model_difference,
+    read_manifest,
+    setting_difference,
+)
+
+
+def _finished_shards(parent: Path) -> list[tuple[Path, Manifest]]:
+    found = folders.shard_folders(parent)
+    manifests = {number: m for number, path in found.items() if (m := read_manifest(path))}
+    if not manifests:
+        raise InputError(f"{parent} holds no shard-I folders of a run.")
+    first = manifests[min(manifests)]
+    count = int((first["settings"]["shard"] or "0/0").split("/")[1])
+    for number, manifest in manifests.items():
+        expected = first["settings"] | {"shard": f"{number}/{count}"}
+        difference = setting_difference(expected, manifest["settings"], set())
+        difference = difference or model_difference(first, manifest)
+        for key, name in (("prompts", "the prompts differ"), ("date", "the first date differs")):
+            difference = difference or (name if first[key] != manifest[key] else None)
+        if difference:
+            raise InputError(
+                f"{found[number]} does not match {found[min(manifests)]}: {difference}."
+            )
+    if missing := [
+        n for n in range(count) if n not in manifests or not folders.is_finished(found[n])
+    ]:
+        raise InputError(
+            f"Shards {', '.join(map(str, missing))} of {count} are missing or unfinished in "
+            f"{parent}. Run them, then merge again."
+        )
+    return [(found[number], manifests[number]) for number in range(count)]
+
+
+def merge(parent: Path) -> None:
+    shards = _finished_shards(parent)
+    if (earlier := read_manifest(parent)) and "shards" not in earlier:
+        raise InputError(f"{parent} holds a run of its own, which a merge would overwrite.")
+    first = shards[0][1]
+    manifest = first | {"settings": first["settings"] | {"shard": None}, "shards": len(shards)}
+    manifest["attempts"], sources = [], []
+    for path, shard in shards:
+        sources.append((path, len(manifest["attempts"])))
+        manifest["attempts"] += shard["attempts"]
+    with ExitStack() as locks, folders.writing(parent):
+        for path in (parent, *(path for path, _ in shards)):
+            locks.enter_context(folders.claimed(path, may_hold_shards=True))
+        folders.begin(parent, manifest)
+        summary = folders.finish(parent, manifest, sources)
+    samples = sum(summary["finish_reasons"].values())
+    print(f"Merged {len(shards)} shards, {samples} samples, into {parent}")
+
+
+def main() -> None:
+    parser = Parser(prog="python -m specfed_mpi.merge", description="Join a run's shards.")
+    parser.add_argument("out", type=Path, help="the --out that the shards share")
+    merge(parser.parse_args().out)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(main))

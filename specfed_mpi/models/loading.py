@@ -1,0 +1,152 @@
+"""One rank's model, from its name to a Runner."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numba
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.models.attention import ATTENTION_NAME, Pages, TorchPages
+from specfed_mpi.models.batch import Batch
+from specfed_mpi.models.card import describe, fetch
+from specfed_mpi.models.cpu import llama
+from specfed_mpi.models.cpu.modules import pack_model
+from specfed_mpi.models.cpu.pages import CpuPages
+from specfed_mpi.models.cpu.tile import PANEL
+from specfed_mpi.models.files import reading
+from specfed_mpi.models.runner import Feed, Runner
+from specfed_mpi.models.vocabulary import ModelView
+
+_LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    revision: str
+    arithmetic: str
+    weight_bytes: int
+    token_bytes: int  # of cache
+    gpu: str | None  # its unique id
+    gpu_free_bytes: int
+
+
+def choose_device(name: str) -> torch.device:
+    if name in ("auto", "cpu"):
+        return torch.device("cpu")
+    visible = torch.cuda.device_count()
+    local_rank = next((int(os.environ[v]) for v in _LOCAL_RANK_VARIABLES if v in os.environ), 0)
+    index = int(name.partition(":")[2] or local_rank % max(visible, 1))
+    if index >= visible:
+        raise InputError(f"--device {name}: this rank sees {visible} GPUs. Use --device cpu.")
+    return torch.device("cuda", index)
+
+
+def use_threads(count: int) -> None:
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    torch.set_num_threads(count)
+
+
+def _forward_through(
+    model: Any, pages: Pages, on_layer: Callable[[], None], device: torch.device, batch: Batch
+) -> torch.Tensor:
+    logits: torch.Tensor = model(
+        input_ids=torch.tensor([batch.tokens], device=device),
+        position_ids=torch.from_numpy(batch.positions)[None].to(device),
+        logits_to_keep=torch.tensor(batch.wanted, device=device, dtype=torch.int64),
+        use_cache=False,
+        pages=pages,
+        on_layer=on_layer,
+    ).logits
+    return logits[0]
+
+
+class LocalModel:
+    """Loads in three steps, so that the server can check each before the next costs anything."""
+
+    def __init__(self, name: str, device: str = "auto", dtype: str = "auto") -> None:
+        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        self.device, self._dtype_name = choose_device(device), dtype
+        self._is_packed = self.device.type == "cpu" and dtype in ("auto", "float32")
+        self._files, self.card = describe(name)
+
+    def fetch(self, allow_pickle: bool = False) -> Footprint:
+        self._checkpoint = checkpoint = fetch(self._files, allow_pickle)
+        keeps_type = self._is_packed or self._dtype_name == "auto"
+        self._dtype = checkpoint.dtype if keeps_type else getattr(torch, self._dtype_name)
+        layers, heads, dimension = self.card.cache_shape
+        head_bytes = 2 * dimension * self._dtype.itemsize
+        if self._is_packed:
+            head_bytes = 4 * (dimension + -(-dimension // PANEL) * PANEL)
+        gpu, free = None, 0
+        if self.device.type == "cuda":
+            gpu = str(torch.cuda.get_device_properties(self.device).uuid)
+            free = torch.cuda.mem_get_info(self.device)[0]
+        weight_bytes = checkpoint.parameters * self._dtype.itemsize
+        arithmetic = "float32" if self._is_packed else str(self._dtype).removeprefix("torch.")
+        token_bytes = layers * heads * head_bytes
+        return Footprint(checkpoint.revision, arithmetic, weight_bytes, token_bytes, gpu, free)
+
+    def load(
+        self,
+        view: ModelView,
+        blocks: int,
+        on_layer: Callable[[], None] = lambda: None,
+        quantise: bool = False,
+    ) -> Runner:
+        model = self._read_weights()
+        pages: Pages
+        if self._is_packed:
+            pack_model(model, quantise)
+            pages = CpuPages(self.card.cache_shape, blocks)
+        else:
+            model.to(self.device)
+            pages = TorchPages(self.card.cache_shape, blocks, self.device, self._dtype)
+        forward: Callable[[Batch], torch.Tensor]
+        if isinstance(pages, CpuPages) and llama.fits(model.config):
+            forward = llama.LlamaForward(model, pages, on_layer)
+        else:
+            forward = partial(_forward_through, model, pages, on_layer, self.device)
+        # A first pass compiles kernels, which must not count against the time-out or the rounds.
+        trial = Runner(forward, pages, blocks, view)
+        trial.cache.admit(0, [0])
+        trial.logits([Feed(0, 0, [], 1)])
+        return Runner(forward, pages, blocks, view)
+
+    def _read_weights(self) -> Any:
+        files = self._files
+        with reading(self.card.name, "weights"), warnings.catch_warnings(action="ignore"):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                files.root.folder,
+                dtype=torch.float32 if files.base else self._dtype,
+                attn_implementation=ATTENTION_NAME,
+                use_safetensors=not self._checkpoint.is_pickled,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+            if missing := sorted(report["missing_keys"]):  # transformers fills these at random
+                raise InputError(
+                    f"The checkpoint of {self.card.name} lacks {missing[0]} ({len(missing)} weights "
+                    "are missing). Save it again as a causal language model."
+                )
+            if files.base:
+                model = _merge_adapter(model, str(files.folder), self._dtype)
+        return model.eval().requires_grad_(False)
+
+
+def _merge_adapter(model: Any, folder: str, dtype: torch.dtype) -> Any:
+    from peft import PeftModel
+
+    head = model.get_output_embeddings()
+    # Merging into a tied matrix would change the embedding and the head at once.
+    head.weight = torch.nn.Parameter(head.weight.clone())
+    model = PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
+    for parameter in model.parameters():  # rotary frequencies are buffers, and stay float32
+        parameter.data = parameter.data.to(dtype)
+    return model

@@ -1,0 +1,98 @@
+"""Text to token ids and back. Only the server does this."""
+
+from datetime import datetime
+from typing import Any
+
+from jinja2 import TemplateError
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.models.card import Card
+
+Messages = list[dict[str, Any]]
+
+
+class PromptEncoder:
+    """Renders a conversation as one model expects it."""
+
+    def __init__(self, card: Card, chat: bool, date: datetime) -> None:
+        self.card, self._date = card, date
+        self._uses_template = chat and bool(card.tokenizer.chat_template)
+
+    def render(self, messages: Messages) -> str:
+        roles = [message["role"] for message in messages]
+        if not self._uses_template:
+            if roles not in (["user"], ["system", "user"]):
+                raise InputError(
+                    f"A conversation of several turns needs a chat template, and {self.card.name} "
+                    "is running without one. Use an instruct model with --chat auto, or plain text."
+                )
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            text: str = self.card.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=True,
+                strftime_now=self._date.strftime,
+            )
+        except (TemplateError, TypeError) as error:
+            hint = " Move the system text into the user's message." if "system" in roles else ""
+            raise InputError(
+                f"The chat template of {self.card.name} refuses the roles {', '.join(roles)}: "
+                f"{str(error).rstrip('.')}.{hint}"
+            ) from None
+        return text
+
+    def encode(self, messages: Messages) -> list[int]:
+        tokenizer, text = self.card.tokenizer, self.render(messages)
+        # A template writes its own start token, and so may a user.
+        has_start = self._uses_template or text.startswith(tokenizer.bos_token or ())
+        tokens: list[int] = tokenizer.encode(text, add_special_tokens=not has_start, verbose=False)
+        if len(tokens) >= self.card.context:
+            raise InputError(
+                f"The prompt has {len(tokens)} tokens, which leaves no room in the context of "
+                f"{self.card.name} ({self.card.context} tokens)."
+            )
+        if not tokens or max(tokens) >= self.card.head_size:
+            problem = "a token that has no embedding in" if tokens else "no tokens for"
+            raise InputError(f"The prompt has {problem} {self.card.name}.")
+        return tokens
+
+
+class Decoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        # Tokenizers drop a text's leading space, so a continuation is decoded after some text.
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._anchor_length = 0
+        self._anchor_length = len(self([]))
+
+    def __call__(self, tokens: list[int]) -> str:
+        text = self._tokenizer.decode(self._anchor + tokens, clean_up_tokenization_spaces=False)
+        return str(text[self._anchor_length :])
+
+
+class TextStream:
+    """One generation's text as its tokens arrive, watched for stop strings."""
+
+    def __init__(self, decode: Decoder, stops: list[str]) -> None:
+        self._decode, self._stops = decode, stops
+        self._overlap = max(map(len, stops), default=0)
+        self._tokens: list[int] = []
+        self._whole = 0  # tokens that end on a whole character
+        self._recent = ""
+        self.length = 0
+        self.stopped = False
+
+    def push(self, token: int) -> None:
+        self._tokens.append(token)
+        piece = self._decode(self._tokens[self._whole :])
+        recent = self._recent + piece.rstrip("\ufffd")
+        self.stopped = any(stop in recent for stop in self._stops)
+        if not piece.endswith("\ufffd"):
+            self._whole = len(self._tokens)
+            self._recent = recent[max(len(recent) - self._overlap, 0) :]
+            self.length += len(piece)
+
+    def text(self) -> str:
+        text = self._decode(self._tokens)
+        return text[: min((text.index(s) for s in self._stops if s in text), default=len(text))]

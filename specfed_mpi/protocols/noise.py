@@ -1,0 +1,66 @@
+"""Random numbers that every rank can compute alone: a hash of (seed, place, stream, token id)."""
+
+import hashlib
+import struct
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from specfed_mpi.jit import kernel
+from specfed_mpi.protocols.types import Place
+
+_BITS = 40
+_BELOW_ONE = 1 - 2.0**-24
+
+
+class Stream(IntEnum):
+    RACE = 0
+    DRAFT = 1
+    ACCEPT = 2
+    RESIDUAL = 3
+
+
+def _key(seed: int, place: Place, stream: Stream) -> int:
+    digest = hashlib.blake2b(struct.pack("<5Q", seed, *place, stream), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+@register_jitable
+def hash_ids(ids: Any, key: Any) -> Any:
+    """40 bits from SplitMix64's finaliser, for int64 scalars in numba and tensors in torch alike.
+
+    The constants are written as signed numbers, and masks make the signed shifts logical.
+    """
+    bits = (ids * -0x61C8864680B583EB) ^ key
+    bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * -0x40A7B892E31B1A47
+    bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * -0x6B2FB644ECCEEE15
+    bits = bits ^ ((bits >> 31) & (2**33 - 1))
+    return (bits >> (64 - _BITS)) & (2**_BITS - 1)
+
+
+@kernel()
+def _hash_on_cpu(ids: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.float32]:
+    bits = np.empty((len(keys), len(ids)), np.float32)
+    for row, key in enumerate(keys):
+        for column in range(len(ids)):
+            bits[row, column] = hash_ids(ids[column], key)
+    return bits
+
+
+def exponential(seed: int, places: list[Place], stream: Stream, ids: torch.Tensor) -> torch.Tensor:
+    """[places, ids] of Exponential(1) in float32: finite, never 0, and finest near 0."""
+    keys = torch.tensor([_key(seed, place, stream) for place in places], device=ids.device)
+    if ids.is_cpu:
+        bits = torch.from_numpy(_hash_on_cpu(ids.numpy(), keys.numpy()))
+    else:
+        bits = hash_ids(ids, keys[:, None]).float()
+    return bits.add_(0.5).mul_(-(2.0**-_BITS)).clamp_(min=-_BELOW_ONE).log1p_().neg_()
+
+
+def uniform(seed: int, place: Place, stream: Stream) -> float:
+    """One number in [0, 1)."""
+    return _key(seed, place, stream) % 2**53 / 2**53

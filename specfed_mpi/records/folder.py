@@ -1,0 +1,124 @@
+"""Claims a run's folder, and finishes it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from specfed_mpi.errors import InputError, JobEnd
+from specfed_mpi.records import manifest as manifests
+from specfed_mpi.records import summary as summaries
+from specfed_mpi.records.atomic import TEMPORARY_SUFFIX, write_json
+from specfed_mpi.records.generations import write_in_order
+from specfed_mpi.records.manifest import Manifest, read_manifest
+from specfed_mpi.records.metrics import merge_metrics
+
+LOCK = ".lock"
+_DATE = (
+    ".first-date"  # a link whose target is the date, as a link is made in one step or not at all
+)
+_OWN_SCRATCH = {LOCK, _DATE, manifests.FILE_NAME + TEMPORARY_SUFFIX}
+
+
+def new_folder() -> Path:
+    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+    for number in count(1):
+        folder = Path("runs", stamp if number == 1 else f"{stamp}-{number}")
+        with _claiming(folder), suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def shard_folders(parent: Path) -> dict[int, Path]:
+    found = {path.name.removeprefix("shard-"): path for path in parent.glob("shard-*/")}
+    return {int(number): path for number, path in found.items() if number.isdecimal()}
+
+
+@contextmanager
+def _claiming(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise InputError(
+            f"Another job is using {folder}. Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another --out."
+        ) from None
+
+
+def _refuse_foreign(folder: Path, may_hold_shards: bool) -> None:
+    if not folder.is_dir() or read_manifest(folder):
+        return
+    shards = {path.name for path in shard_folders(folder).values()} if may_hold_shards else set()
+    if foreign := sorted({path.name for path in folder.iterdir()} - _OWN_SCRATCH - shards):
+        raise InputError(
+            f"{folder} holds '{foreign[0]}' and is not this run's folder. Choose another --out."
+        )
+
+
+@contextmanager
+def claimed(folder: Path, may_hold_shards: bool = False) -> Iterator[None]:
+    """The kernel drops the lock when a job dies, so there is never one to clear by hand."""
+    with _claiming(folder):
+        _refuse_foreign(folder, may_hold_shards)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / LOCK).open("ab")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with lock:
+        try:
+            yield
+        finally:
+            if os.listdir(folder) == [LOCK]:  # a refused job leaves nothing behind
+                with suppress(OSError):
+                    (folder / LOCK).unlink()
+                    folder.rmdir()
+
+
+def check_shard_parent(parent: Path) -> None:
+    with _claiming(parent):
+        _refuse_foreign(parent, may_hold_shards=True)
+    if read_manifest(parent) and not shard_folders(parent):
+        raise InputError(f"{parent} holds a run without shards. Choose another --out.")
+
+
+def shared_date(parent: Path, today: str) -> str:
+    """The date of whichever shard started first."""
+    with _claiming(parent), suppress(FileExistsError):
+        (parent / _DATE).symlink_to(today)
+    return os.readlink(parent / _DATE)
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / summaries.FILE_NAME).exists()
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JobEnd(
+            f"Cannot write to {folder}: {error.strerror or error}. Finished generations are saved. "
+            f"Fix the cause, then run the same command with the same --out to resume."
+        ) from None
+
+
+def begin(folder: Path, manifest: Manifest) -> None:
+    (folder / summaries.FILE_NAME).unlink(missing_ok=True)
+    write_json(folder / manifests.FILE_NAME, manifest)
+
+
+def finish(folder: Path, manifest: Manifest, sources: list[tuple[Path, int]]) -> dict[str, Any]:
+    """Every step can be repeated after a crash. The summary comes last, and marks the run done."""
+    write_in_order([source for source, _ in sources], folder)
+    merge_metrics(sources, folder, manifest)
+    summary = summaries.summarize(folder, manifest)
+    write_json(folder / summaries.FILE_NAME, summary)
+    return summary

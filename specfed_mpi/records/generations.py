@@ -1,0 +1,76 @@
+"""generations.jsonl: a durable line per finished sample."""
+
+import json
+import os
+from array import array
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.records.atomic import replacing, sync_folder
+
+FILE_NAME = "generations.jsonl"
+# Legal inside a JSON string, but str.splitlines and some editors break lines at them.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def _scan(folder: Path) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Each line's start, end and row. A last line without its newline is still being written."""
+    path, offset = folder / FILE_NAME, 0
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                return
+            try:
+                row = json.loads(line)
+                row["index"], row["sample"], row["text"]
+            except (ValueError, KeyError, TypeError):
+                raise InputError(
+                    f"{path}, line {number} is damaged. Delete that line to generate it again."
+                ) from None
+            yield offset, (offset := offset + len(line)), row
+
+
+def read_generations(folder: Path) -> Iterator[dict[str, Any]]:
+    return (row for _, _, row in _scan(folder))
+
+
+class GenerationLog:
+    def __init__(self, folder: Path) -> None:
+        self.earlier: set[tuple[int, int]] = set()  # (index, sample) from other attempts
+        self._path, self._size = folder / FILE_NAME, 0
+        for _, end, row in _scan(folder):
+            self.earlier.add((row["index"], row["sample"]))
+            self._size = end
+
+    def open(self) -> None:
+        with self._path.open("ab") as file:
+            file.truncate(self._size)
+        sync_folder(self._path.parent)
+
+    def append(self, rows: list[dict[str, Any]]) -> None:
+        lines = (json.dumps(row, ensure_ascii=False).translate(_ESCAPES) + "\n" for row in rows)
+        with self._path.open("ab") as file:
+            file.write("".join(lines).encode())
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def write_in_order(sources: list[Path], target: Path) -> None:
+    """Copies the sources' lines to the target folder in input order, holding only their offsets."""
+    places = array("q")
+    for source, folder in enumerate(sources):
+        for start, _, row in _scan(folder):
+            places.extend((row["index"], row["sample"], source, start))
+    table = np.frombuffer(places, np.int64).reshape(-1, 4)
+    with replacing(target / FILE_NAME) as out, ExitStack() as stack:
+        files = [stack.enter_context((folder / FILE_NAME).open("rb")) for folder in sources]
+        for _, _, source, start in table[np.lexsort((table[:, 1], table[:, 0]))]:
+            files[source].seek(start)
+            out.write(files[source].readline())

@@ -1,0 +1,57 @@
+"""run.json: what a run is, and so what another attempt or shard must agree with."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.records.schema import FORMAT_VERSION
+from specfed_mpi.settings import EXACT_SPEED_SETTINGS, SPEED_SETTINGS, flag
+
+FILE_NAME = "run.json"
+Manifest = dict[str, Any]
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / FILE_NAME
+    if not path.exists():
+        return None
+    try:
+        manifest = json.loads(path.read_bytes())
+    except ValueError:
+        manifest = None
+    return checked(manifest, path)
+
+
+def checked(manifest: Any, path: Path) -> Manifest:
+    if not isinstance(manifest, dict) or not {"format_version", "settings"} <= manifest.keys():
+        raise InputError(f"{path} was not written by specfed_mpi, or is damaged.")
+    if manifest["format_version"] != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {manifest['format_version']}, and this release reads "
+            f"version {FORMAT_VERSION}. Upgrade specfed_mpi."
+        )
+    return manifest
+
+
+def setting_difference(old: dict[str, Any], new: dict[str, Any], ignore: set[str]) -> str | None:
+    """The first setting that differs and could change the output."""
+    free = SPEED_SETTINGS | (EXACT_SPEED_SETTINGS if old["protocol"] == "exact" else set())
+    for name in ("protocol", *old):
+        if name not in free | ignore | {"out"} and old[name] != new.get(name):
+            return f"{flag(name)} was {old[name]!r} and is now {new.get(name)!r}"
+    return None
+
+
+def model_difference(old: Manifest, new: Manifest) -> str | None:
+    models = [("worker", *pair) for pair in zip(old["workers"], new["workers"], strict=True)]
+    if old["settings"]["protocol"] != "exact" and old["draft"]:
+        models.append(("draft", old["draft"], new["draft"]))
+    for role, before, now in models:
+        for aspect in ("revision", "arithmetic"):
+            if before[aspect] != now[aspect]:
+                return (
+                    f"the {aspect} of the {role} {before['name']} was {before[aspect]} "
+                    f"and is now {now[aspect]}"
+                )
+    return "the protocol's file has changed" if old["scheme"] != new["scheme"] else None

@@ -1,0 +1,90 @@
+"""The job's entry: `mpirun -n 3 python -m specfed_mpi.run`."""
+
+import os
+import sys
+import traceback
+
+from specfed_mpi.errors import InputError, JobEnd, Stopped
+from specfed_mpi.launch import check_world, launcher_rank
+from specfed_mpi.signals import StopSignal
+
+_ENVIRONMENT = {
+    # Ranks on one host take turns, so a finished rank's threads must stop spinning soon.
+    "GOMP_SPINCOUNT": "10000",
+    "KMP_BLOCKTIME": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def prepare_environment() -> None:
+    """Libraries read these on import."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def main(arguments: list[str]) -> int:
+    stop = StopSignal()
+    stop.install()
+    prepare_environment()
+    # Imports are late so that signals are handled from the start, and --help needs no MPI or torch.
+    from specfed_mpi.command_line import build_parser, parse_settings
+    from specfed_mpi.settings import Settings
+
+    if launcher_rank() and {"-h", "--help"} & set(arguments):
+        return 0
+    parser = build_parser(
+        "mpirun -n 3 python -m specfed_mpi.run",
+        "Generate text from an ensemble of LLMs. Rank 0 drafts and verifies; "
+        "each other rank hosts one model.",
+    )
+    settings, refusal = Settings(), None
+    try:
+        settings = parse_settings(parser, arguments)
+    except InputError as error:
+        refusal = error  # only rank 0's verdict counts: a config file may exist on its host alone
+
+    from specfed_mpi.transport.link import Link
+
+    try:
+        link = Link(settings.timeout)
+    except InputError as error:
+        if launcher_rank() == 0:
+            print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    stop.install()  # MPICH takes USR1 for itself as it starts
+    exit_code = 0
+    try:
+        if link.rank:
+            from specfed_mpi.worker import serve
+
+            exit_code = serve(link, stop)
+        elif refusal:
+            raise refusal
+        else:
+            check_world(link.size, link.library, len(settings.workers), arguments)
+            from specfed_mpi.server.job import run_job
+
+            run_job(settings, link, stop)
+    except JobEnd as error:
+        exit_code = error.exit_code
+        if link.size > 1 or launcher_rank() == 0:
+            prefix = "" if isinstance(error, Stopped) else "error: "
+            print(f"{prefix}{error}", file=sys.stderr, flush=True)
+    except Exception:
+        link.abort(f"rank {link.rank} on {link.host} failed:\n{traceback.format_exc()}")
+    link.close(exit_code)
+    return exit_code
+
+
+if __name__ == "__main__":
+    code = main(sys.argv[1:])
+    sys.stdout.flush()
+    # Everything is on disk. Python's own shutdown is slow, and resets the signal handlers, so a
+    # second TERM could replace the exit code.
+    os._exit(code)

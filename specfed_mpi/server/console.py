@@ -1,0 +1,111 @@
+"""What a person sees. Only rank 0 prints."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tqdm import tqdm
+
+from specfed_mpi.records.generations import read_generations
+
+_LOG_SECONDS = 15.0
+
+
+def say(text: str) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    print(text, flush=True)
+
+
+def excerpt(text: Any, limit: int = 160) -> str:
+    """Quoted and escaped, so that no generation can steer the terminal."""
+    text = text if isinstance(text, str) else text[-1]["content"]
+    return repr(text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}")
+
+
+def _reaches_a_terminal() -> bool:
+    """A rank's own stderr is a pipe, so ask where its launcher's goes."""
+    with suppress(OSError, psutil.Error):
+        for process in psutil.Process().parents():
+            if process.name().startswith(("mpirun", "mpiexec", "prterun", "orterun")):
+                return os.readlink(f"/proc/{process.pid}/fd/2").startswith(("/dev/pts", "/dev/tty"))
+    return sys.stderr.isatty()
+
+
+class Progress:
+    def __init__(self, total: int, done: int) -> None:
+        self._total, self._initial, self._done, self._tokens = total, done, done, 0
+        self._began = self._shown = time.perf_counter()
+        self._is_live = _reaches_a_terminal()
+
+    def advance(self, samples: int = 0, tokens: int = 0) -> None:
+        self._done += samples
+        self._tokens += tokens
+        if time.perf_counter() - self._shown > (0.2 if self._is_live else _LOG_SECONDS):
+            self._show()
+
+    def _show(self) -> None:
+        self._shown = time.perf_counter()
+        elapsed = self._shown - self._began
+        bar = "|{bar:20}| " if self._is_live else ""
+        line = tqdm.format_meter(
+            self._done,
+            self._total,
+            elapsed,
+            initial=self._initial,
+            postfix=f"{self._tokens / elapsed:.1f} tokens/s",
+            bar_format=bar + "{n}/{total} samples{postfix}, {elapsed} so far, {remaining} left",
+            ascii=True,
+        )
+        print(
+            f"\r{line}\033[K" if self._is_live else f"{line}\n", end="", file=sys.stderr, flush=True
+        )
+
+    def close(self) -> None:
+        if self._is_live:
+            self._show()
+            print(file=sys.stderr, flush=True)
+
+
+def show_first_prompt(rendered: dict[str, str]) -> None:
+    """rendered: the text by model name."""
+    texts = dict.fromkeys(rendered.values())
+    for text in texts:
+        readers = ", ".join(name for name, own in rendered.items() if own == text)
+        say(f"First prompt, as read by {readers if len(texts) > 1 else 'the workers'}:")
+        say(f"  {excerpt(text, 600)}")
+
+
+def show_summary(folder: Path, summary: dict[str, Any]) -> None:
+    for row in islice(read_generations(folder), 3):
+        say(f"\n{excerpt(row['prompt'])}\n  -> {excerpt(row.get('error') or row['text'])}")
+    reasons, tokens = summary["finish_reasons"], summary["generated_tokens"]
+    seconds, rate = summary["generation_seconds"], summary["acceptance_rate"]
+    say(
+        f"\n{sum(reasons.values())} samples, {tokens} tokens in {seconds:.1f} s: "
+        f"{tokens / seconds if seconds else 0:.1f} tokens/s (loading took {summary['load_seconds']:.1f} s)"
+    )
+    say(
+        f"Acceptance: {rate:.0%} of checked draft tokens"
+        if rate is not None
+        else "Acceptance: nothing was drafted"
+    )
+    say(
+        f"Uplink: {summary['uplink_bytes']:,} bytes, "
+        f"{summary['uplink_bytes'] / max(summary['scored_positions'], 1):.1f} per scored position and worker"
+    )
+    if bound := summary.get("bias_bound"):
+        say(f"Bias: at most {bound:.4f} in L1 per position on average (twice the mass left out)")
+    if "audit" in summary:
+        violations = sum(case["violations"] for case in summary["audit"])
+        say(
+            f"Audit: {summary['audited_positions']} positions, {violations} violations of the bounds"
+        )
+    say(f"Cut by the length limit: {reasons.get('length', 0)}")
+    if errors := reasons.get("error"):
+        say(f"Not run: {errors}; see the 'error' field in generations.jsonl")
+    say(f"Files: {folder}")

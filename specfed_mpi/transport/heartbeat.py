@@ -1,0 +1,84 @@
+"""Notices a rank that has stopped answering.
+
+Rank 0 watches every worker, and rank 1 watches rank 0. A rank beats while it makes progress, or
+while it does set-up work of unknown length.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_BEAT, _FAREWELL = b"\0", b"\1"
+
+
+class Heartbeat:
+    def __init__(
+        self, comm: Any, lock: threading.Lock, timeout: float, on_silence: Callable[[int], None]
+    ) -> None:
+        self.timeout = timeout
+        self._comm, self._lock, self._on_silence = comm, lock, on_silence
+        watched = {0: range(1, comm.size), 1: [0]}.get(comm.rank, [])
+        self._watchers = [0] if comm.rank else list(range(1, min(comm.size, 2)))
+        self._silence = dict.fromkeys(watched, 0.0)
+        self._sending: list[Any] = []
+        self._progressed, self._patient, self._closing = True, True, False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def progress(self) -> None:
+        self._progressed = True
+
+    def set_timeout(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._wake.set()
+
+    @contextmanager
+    def demanding(self) -> Iterator[None]:
+        """Within this, only calls to `progress` keep the rank alive."""
+        self._patient = False
+        try:
+            yield
+        finally:
+            self._patient = True
+
+    def _send(self, message: bytes) -> None:
+        self._sending = [request for request in self._sending if not request.Test()]
+        self._sending += [self._comm.Isend(message, rank) for rank in self._watchers]
+
+    def _listen(self, rank: int) -> None:
+        message = bytearray(1)
+        # A probe that finds nothing may still be what delivers the message.
+        while self._comm.Iprobe(rank) or self._comm.Iprobe(rank):
+            self._comm.Recv(message, rank)
+            self._silence[rank] = 0.0
+            if message == _FAREWELL:
+                del self._silence[rank]
+                return
+
+    def _run(self) -> None:
+        while self._silence or not self._closing:
+            interval = 0.002 if self._closing else min(self.timeout / 10, 2.0)
+            woken = self._wake.wait(interval)
+            self._wake.clear()
+            with self._lock:
+                if not self._closing and (self._progressed or self._patient):
+                    self._progressed = False
+                    self._send(_BEAT)
+                for rank in list(self._silence):
+                    # Counting our own waits, not the clock, forgives a job suspended as a whole.
+                    self._silence[rank] += 0 if woken else interval
+                    self._listen(rank)
+            for rank, seconds in self._silence.items():
+                if seconds > self.timeout:
+                    self._on_silence(rank)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing = True
+            self._send(_FAREWELL)
+        self._wake.set()
+        self._thread.join()
+        for request in self._sending:
+            request.Wait()

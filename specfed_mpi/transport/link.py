@@ -93,6 +93,8 @@ class Link:
                 time.sleep(min(waited / 20, 1e-3))
 
     def broadcast(self, request: bytes) -> None:
+        if self._awaits_replies:  # an error cut the last exchange short
+            self.gather()
         self._complete(self._comm.Ibcast, np.array([len(request)], "<u4").view(np.uint8))
         self._complete(self._comm.Ibcast, bytearray(request))
         self._awaits_replies = True
@@ -138,8 +140,6 @@ class Link:
     def close(self, exit_code: int) -> None:
         """Rank 0 hands the workers its exit code, so that every rank leaves normally with it."""
         if self.rank == 0:
-            if self._awaits_replies:
-                self.gather()
             self.broadcast(bytes([Operation.STOP, exit_code]))
         self.heartbeat.close()
         with _exit_after(self.heartbeat.timeout):

@@ -4,6 +4,7 @@ It is emitted as generic LLVM vector code, so it compiles for any processor. Eac
 float32 sum in a fixed order, which makes a row's result independent of the rows beside it.
 """
 
+import platform
 from typing import Any
 
 from llvmlite import ir
@@ -22,7 +23,7 @@ PANEL = 2 * LANES
 # An INT8 panel starts with one extra row: each column's float32 scale.
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
 WEIGHTS_PER_WORD = (1, 2, 2, 4)
-CAN_WIDEN_FLOAT16 = "-f16c" not in FEATURES
+CAN_WIDEN_FLOAT16 = "+f16c" in FEATURES or platform.machine() in ("aarch64", "arm64")
 
 _INDEX, _WORD = ir.IntType(64), ir.IntType(32)
 _WORDS, _FLOATS = ir.VectorType(_WORD, LANES), ir.VectorType(ir.FloatType(), LANES)

@@ -1,0 +1,50 @@
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+from mpi_jobs import World
+from transformers.utils import logging
+
+# An environment that is not activated still has its own mpirun.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+logging.disable_progress_bar()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """A draft, and two workers with different chat templates, number types and end tokens."""
+    folder = tmp_path_factory.mktemp("zoo")
+    other = tiny.byte_tokenizer(tiny.TEMPLATE + " ")
+    workers = [
+        tiny.save(folder / "first", tiny.build(nudge=1), dtype=torch.bfloat16),
+        tiny.save(folder / "second", tiny.build(nudge=2), other, ends=[1, 2]),
+    ]
+    draft = tiny.save(folder / "draft", tiny.build(nudge=3), dtype=torch.float16)
+    prompts = ["the fox", "she sells sea shells by the shore " * 3, "Grüße", "the fox jumps", "a"]
+    return SimpleNamespace(
+        workers=workers,
+        draft=draft,
+        prompts=prompts,
+        ends=(1, 2),
+        job={"workers": workers, "draft": draft, "prompt": prompts, "max_new_tokens": 24},
+    )
+
+
+def _world(ranks):
+    @pytest.fixture(scope="session")
+    def fixture(tmp_path_factory):
+        world = World(ranks, tmp_path_factory.mktemp("world"))
+        yield world
+        world.close()
+
+    return fixture
+
+
+world, lone_worker_world = _world(3), _world(2)

@@ -1,0 +1,85 @@
+"""The ensemble by its definition: plain transformers, no cache, nothing from specfed_mpi."""
+
+import hashlib
+import struct
+from functools import cache
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def noise(seed, index, sample, position, ids):
+    packed = struct.pack("<5Q", seed, index, sample, position, 0)
+    key = np.frombuffer(hashlib.blake2b(packed, digest_size=8).digest(), "<u8")
+    z = (np.asarray(ids, np.uint64) * np.uint64(0x9E3779B97F4A7C15)) ^ key
+    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    return -np.log1p(-(((z ^ (z >> 31)) >> 24) + 0.5) / 2**40)
+
+
+@cache
+def load(name):
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
+    return model.eval(), AutoTokenizer.from_pretrained(name)
+
+
+def prompt_tokens(name, prompt):
+    tokenizer = load(name)[1]
+    if not tokenizer.chat_template:
+        return tokenizer.encode(prompt)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+@torch.no_grad()
+def logits(name, tokens):
+    return load(name)[0](torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def support(logits, temperature, top_k=None, top_p=None, min_p=None):
+    scores = logits[None] / temperature
+    for warper, value in [("TopK", top_k), ("TopP", top_p), ("MinP", min_p)]:
+        if value:
+            scores = getattr(transformers, f"{warper}LogitsWarper")(value)(None, scores)
+    return scores[0].isfinite()
+
+
+def distribution(name, prompt, continuation, temperature=1.0, on_models=False, ids=None, **filters):
+    """One model's pᵢ over `ids`, which are all of the tokenizer's unless given."""
+    row = logits(name, prompt_tokens(name, prompt) + list(continuation))[-1]
+    known = len(load(name)[1])
+    ids = range(known) if ids is None else ids
+    row = torch.stack([row[i] if i < known else torch.tensor(-torch.inf) for i in ids])
+    if temperature:
+        row = row.masked_fill(~support(row, temperature, **filters), -torch.inf)
+        row = row / temperature if on_models else row
+    return row.double().softmax(-1).numpy()
+
+
+def generate(
+    workers, prompt, index, sample=0, *, limit, weights=None, seed=0, ends=(1,), **sampling
+):
+    weights = np.array(weights or [1] * len(workers))
+    temperature = sampling.get("temperature", 1.0)
+    exponent = 1.0 if temperature and sampling.get("on_models") else temperature
+    tokens = []
+    while len(tokens) < limit and not (tokens and tokens[-1] in ends):
+        p = weights / weights.sum() @ [distribution(w, prompt, tokens, **sampling) for w in workers]
+        ids = sampling.get("ids", range(len(p)))
+        tokens.append(ids[np.argmax(p / noise(seed, index, sample, len(tokens), ids) ** exponent)])
+    return tokens
+
+
+def compress(p, k, protocol):
+    """The paper's p̂ᵢ and εᵢ."""
+    top = np.argsort(-p, kind="stable")[:k]
+    epsilon = 1 - p[top].sum()
+    if protocol == "dense" or k == len(p):
+        return p, 0.0
+    rebuilt = np.full(len(p), epsilon / (len(p) - k) if protocol == "redistribute" else 0.0)
+    rebuilt[top] = p[top] if protocol == "redistribute" else p[top] / (1 - epsilon)
+    return rebuilt, epsilon

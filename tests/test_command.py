@@ -1,0 +1,131 @@
+"""The command itself, as a user starts it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import faults
+import oracle
+import pytest
+from mpi_jobs import MPIRUN, ROOT, Run, finish, flags, start
+
+COMMAND = [sys.executable, "-m", "specfed_mpi.run"]
+
+
+def shell(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def test_help_needs_neither_mpi_nor_torch():
+    result = shell(sys.executable, "-X", "importtime", *COMMAND[1:], "--help")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "--uplink-k" in result.stdout
+    assert "pydantic" in imported and not {"torch", "mpi4py"} & imported
+
+
+def test_a_wrong_launch_prints_the_command_that_works(tmp_path):
+    arguments = ["--workers", "a", "b", "c", "--template", "it's {prompt}"]
+    wanted = (
+        """mpirun -n 4 python -m specfed_mpi.run --workers a b c --template 'it'"'"'s {prompt}'"""
+    )
+    for launcher in ([], [*MPIRUN, "-n", "2"]):
+        result = shell(*launcher, *COMMAND, *arguments, cwd=tmp_path)
+        assert (result.returncode, result.stderr.count(wanted)) == (2, 1)
+    result = shell(*COMMAND, cwd=tmp_path, env=os.environ | {"SLURM_STEP_NUM_TASKS": "3"})
+    assert result.returncode == 2 and "--mpi=pmi2" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "options", [{"weights": [1]}, {"prompts": "missing.txt"}, {"workers": ["./a", "./b"]}], ids=str
+)
+def test_bad_input_is_said_once(options, tmp_path):
+    run = finish(start(3, flags(**options), cwd=tmp_path), tmp_path)
+    assert (run.code, run.output.count("error:")) == (2, 1), run.output
+    assert "Traceback" not in run.output
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path):
+    saboteur = (
+        "import sys, time, specfed_mpi.run as run, specfed_mpi.worker as worker\n"
+        "load = worker.Worker.load\n"
+        "def slow_then_broken(self, assignment):\n"
+        "    time.sleep(5)\n"
+        "    load(self, assignment)\n"
+        "    self._scorer._answer = lambda entries: bytearray(2**60)\n"
+        "worker.Worker.load = slow_then_broken\n"
+        "sys.exit(run.main(sys.argv[1:]))"
+    )
+    arguments = flags(**zoo.job, out=tmp_path / "out", timeout=3)
+    others = [*COMMAND, *arguments]
+    middle = [":", "-n", "1", sys.executable, "-c", saboteur, *arguments, ":", "-n", "1"]
+    result = shell(*MPIRUN, "-n", "1", *others, *middle, *others)
+    assert (result.returncode, result.stderr.count("error:")) == (1, 1), result.stderr
+    assert "rank 1 on " in result.stderr and f"({zoo.workers[0]}): MemoryError" in result.stderr
+
+
+def test_kills_stops_and_signals_lose_nothing(zoo, tmp_path):
+    models = {"workers": zoo.workers, "draft": zoo.draft}
+    tally = faults.campaign(models, tmp_path, trials=5, seed=0, samples=30, share_during_start=0)
+    assert tally.total() - tally["runs completed"] == 5
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(zoo, tmp_path, source):
+    """The new environment borrows this one's libraries, but not its copy of the package."""
+    project, environment = tmp_path / "project", tmp_path / "environment"
+    shutil.copytree(
+        ROOT / "specfed_mpi", project / "specfed_mpi", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        shell(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=project, check=True)
+        (target,) = project.glob("dist/*.whl")
+    else:
+        git = "git init && git add . && git -c user.name=test -c user.email=test@localhost commit -m ."
+        shell("sh", "-c", git, cwd=project, check=True)
+        target = f"git+file://{project}"
+    venv.create(environment, symlinks=True)
+    python, (packages,) = environment / "bin/python", environment.glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    shell(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--ignore-installed",
+        target,
+        check=True,
+    )
+    shutil.rmtree(project)
+    where = shell(python, "-c", "import specfed_mpi; print(specfed_mpi.__file__)", cwd=tmp_path)
+    assert where.stdout.startswith(str(environment))
+    variables = {"HF_TOKEN": "hf_secret_value", "LD_LIBRARY_PATH": f"{sys.prefix}/lib"}
+    arguments = flags(workers=zoo.workers, draft=zoo.draft, max_new_tokens=4)
+    result = shell(
+        *MPIRUN,
+        "-n",
+        "3",
+        python,
+        *COMMAND[1:],
+        *arguments,
+        cwd=tmp_path,
+        env=os.environ | variables,
+    )
+    assert result.returncode == 0, result.stderr
+    assert all("samples" in line for line in result.stderr.splitlines()), "library noise"
+    assert result.stdout.count("tokens/s") == result.stdout.count("First prompt") == 1
+    (folder,) = tmp_path.glob("runs/*")
+    rows = Run(folder).rows
+    assert len(rows) == 6
+    assert rows[0]["token_ids"] == oracle.generate(
+        zoo.workers, rows[0]["prompt"], 0, limit=4, ends=zoo.ends
+    )
+    assert not any(b"hf_secret_value" in path.read_bytes() for path in folder.iterdir())

@@ -1,0 +1,132 @@
+"""The protocols' maths, without MPI or models."""
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from specfed_mpi.protocols.compression import Scheme, epsilon_of
+from specfed_mpi.protocols.exact import ASKS, Race
+from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, uniform
+from specfed_mpi.protocols.paper import Speculation, audit
+from specfed_mpi.protocols.sampling import Sampling
+from specfed_mpi.protocols.types import Place
+
+seeds = st.integers(0, 2**31)
+
+
+def test_noise_values_are_pinned():
+    ids = torch.tensor([0, 1, 49151, 200_000])
+    values = exponential(7, [Place(3, 1, 5)], Stream.RACE, ids)[0]
+    assert values.tolist() == pytest.approx(
+        [0.51474989, 1.2985869, 0.65544238, 0.07582351], rel=1e-6
+    )
+    assert values.tolist() == pytest.approx(oracle.noise(7, 3, 1, 5, ids), rel=1e-5)
+    # SplitMix64's published first output for the seed 0; this is the form that a GPU runs.
+    assert hash_ids(torch.tensor([1]), 0).item() == 0xE220A8397B1DCDAF >> 24
+
+
+def test_noise_is_uniform_and_independent():
+    base, size = Place(4, 2, 9), 200_000
+    near = [
+        base,
+        base._replace(prompt=5),
+        base._replace(sample=3),
+        base._replace(position=10),
+        Place(2, 4, 9),
+    ]
+    ids = torch.arange(size)
+    rows = [
+        *exponential(0, near, Stream.RACE, ids),
+        exponential(1, [base], Stream.RACE, ids)[0],
+        exponential(0, [base], Stream.DRAFT, ids)[0],
+    ]
+    assert all(row.isfinite().all() and row.min() > 0 for row in rows)
+    first, *others = [1 - np.exp(-row.double().numpy()) for row in rows]
+    assert stats.kstest(first, "uniform").pvalue > 1e-3
+    for other in [*others, *(np.roll(first, lag) for lag in (1, 2, 256, 65536))]:
+        assert (
+            stats.chisquare(np.histogram2d(first, other, 16, [[0, 1]] * 2)[0].ravel()).pvalue > 1e-4
+        )
+    draws = [uniform(0, Place(0, 0, position), Stream.ACCEPT) for position in range(5000)]
+    assert stats.kstest(draws, "uniform").pvalue > 1e-3
+
+
+def test_noise_is_right_where_the_winners_are():
+    places = [Place(0, 0, position) for position in range(1000)]
+    least, winner = exponential(0, places, Stream.RACE, torch.arange(50_000)).min(-1)
+    assert stats.kstest(least * 50_000, "expon").pvalue > 1e-3
+    assert stats.kstest(winner / 50_000, "uniform").pvalue > 1e-3
+    assert (least.double() * 2**32 % 1 != 0).any()  # finer than 32 bits
+
+
+@given(seeds, st.integers(1, 6), st.integers(2, 80), st.sampled_from([1, 3, 10]), st.integers(1, 4))
+def test_a_decision_is_always_the_argmax(seed, workers, size, reach, cap):
+    random = np.random.default_rng(seed)
+    # Few distinct values, so that ties and zeros are common.
+    scores = torch.tensor(
+        random.choice([0, 0, 0.125, 0.5, 1, 4], (workers, size)), dtype=torch.float32
+    )
+    scores[:, random.integers(size)] += 0.125
+    weights = random.choice([0, 0.25, 1], workers) + np.eye(workers)[0]
+    race, truth = (
+        Race(Sampling(), weights.tolist(), reach, cap),
+        np.argmax(weights @ scores.double().numpy()),
+    )
+    decisions = [
+        race.decide(race.candidates(scores, torch.arange(size), ask)) for ask in range(ASKS)
+    ]
+    assert set(decisions) <= {truth, None}
+    assert decisions[-1] == truth
+
+
+@given(
+    seeds,
+    st.sampled_from([0.3, 1.0, 1.7]),
+    st.none() | st.integers(1, 60),
+    st.none() | st.floats(0.01, 0.999),
+    st.none() | st.floats(0.01, 1),
+    st.booleans(),
+)
+def test_filters_keep_what_transformers_keeps(seed, temperature, top_k, top_p, min_p, has_ties):
+    logits = 2 * torch.randn(50, generator=torch.Generator().manual_seed(seed))
+    logits = logits.round() if has_ties else logits
+    kept = Sampling(temperature, False, top_k, top_p, min_p).probabilities(logits[None])[0] > 0
+    wanted = oracle.support(logits, temperature, top_k, top_p, min_p)
+    # By value: which of several tied tokens top-p cuts is up to an unstable sort in transformers.
+    assert sorted(logits[kept]) == sorted(logits[wanted])
+
+
+@given(
+    seeds, st.integers(1, 4), st.sampled_from([2, 50, 70_000]), st.floats(0, 1), st.floats(0.1, 20)
+)
+def test_the_papers_bounds(seed, workers, size, share, sharpness):
+    generator = torch.Generator().manual_seed(seed)
+    q, *each = (
+        (sharpness * torch.randn(workers + 1, size, generator=generator))
+        .double()
+        .softmax(-1)
+        .float()
+    )
+    weights, k = np.random.default_rng(seed).dirichlet([1] * workers), max(1, int(share**4 * size))
+    schemes = [Scheme(name) for name in ("renormalize", "redistribute")]
+    figures = audit(each, weights.tolist(), q, [scheme.build(k, size) for scheme in schemes])
+    epsilon, error, bias = (figures[f"audit_{name}"] for name in ("epsilon", "local_error", "bias"))
+    assert error[0] == pytest.approx(2 * epsilon[0], abs=1e-5)
+    assert (error[1] <= 2 * epsilon[1] + 1e-5).all()
+    assert (bias <= 2 * epsilon @ weights + 1e-5).all()
+    assert (abs(figures["audit_acceptance"] - figures["acceptance"]) <= bias / 2 + 1e-5).all()
+    for scheme in schemes:
+        compressor = scheme.build(k, size, "float16")
+        data = compressor.encode(each[0])
+        assert compressor.rebuild(data).min() >= 0
+        assert compressor.rebuild(data).sum() == pytest.approx(1, abs=1e-5)
+        assert epsilon_of(data) == epsilon[0, 0]
+
+
+def test_an_empty_residual_falls_back_to_the_estimate():
+    p, q = torch.tensor([0, 0, 0.5]), torch.tensor([0, 0.5, 0.5])
+    assert Speculation(Sampling(), 3).verify(p, (1, q), Place(0, 0, 0)) == 2

@@ -1,0 +1,178 @@
+"""The runner and its kernels against uncached transformers."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import oracle
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specfed_mpi.models import runner as runner_module
+from specfed_mpi.models.attention import TorchPages
+from specfed_mpi.models.card import MODEL_TYPES
+from specfed_mpi.models.cpu.matmul import PackedMatrix
+from specfed_mpi.models.loading import LocalModel
+from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.vocabulary import Vocabulary
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def load(name, blocks=40, is_packed=True, **options):
+    model = LocalModel(name, **options)
+    model._is_packed &= is_packed
+    model.fetch()
+    return model.load(Vocabulary([model.card]).worker_view(0), blocks)
+
+
+def exercise(runner, reference, tolerance=2e-4, rounds=12):
+    """Ragged batches with shared prefixes, rejections, and slots that are reused."""
+    draw, held, size = random.Random(0), {}, len(runner._view.ids)
+    common = [draw.randrange(3, 290) for _ in range(70)]
+    for _ in range(rounds):
+        feeds = []
+        for slot in draw.sample(range(4), draw.randint(1, 4)):
+            if slot not in held or draw.random() < 0.25:
+                runner.cache.release(slot)
+                own = [draw.randrange(3, 290) for _ in range(draw.choice([0, 1, 9]))]
+                held[slot] = common[: draw.choice([1, 20, 32, 45, 64, 70])] + own, []
+                runner.cache.admit(slot, held[slot][0])
+            continuation = held[slot][1]
+            keep = draw.randint(max(len(continuation) - 4, 0), len(continuation))
+            continuation[keep:] = [draw.randrange(3, 290) for _ in range(draw.randint(0, 9))]
+            feeds.append(
+                Feed(slot, keep, continuation[keep:], draw.randint(1, len(continuation) - keep + 1))
+            )
+        wanted = [
+            reference([*held[f.slot][0], *held[f.slot][1]])[-f.wanted :, :size] for f in feeds
+        ]
+        torch.testing.assert_close(
+            runner.logits(feeds).cpu(), torch.cat(wanted), atol=tolerance, rtol=0
+        )
+
+
+def test_every_supported_type_is_tested():
+    assert {model_type for model_type, _ in tiny.FAMILIES.values()} == set(MODEL_TYPES)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logits_equal_uncached_transformers(family, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner_module, "CHUNK_TOKENS", 37)
+    name = tiny.save(tmp_path, tiny.build(family), dtype=dtype)
+    exercise(load(name), lambda tokens: oracle.logits(name, tokens))
+    if dtype == torch.float32:  # the path that a GPU takes
+        portable = load(name, is_packed=False)
+        assert isinstance(portable._pages, TorchPages)
+        exercise(portable, lambda tokens: oracle.logits(name, tokens))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.6), ("float16", 0.08)])
+def test_sixteen_bit_arithmetic_is_close(zoo, dtype, tolerance):
+    exercise(
+        load(zoo.draft, dtype=dtype), lambda tokens: oracle.logits(zoo.draft, tokens), tolerance
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_cuda_equals_the_cpu(world, zoo):
+    exercise(load(zoo.draft, device="cuda", dtype="float32"), lambda t: oracle.logits(zoo.draft, t))
+    for temperature in (0, 1):
+        job = zoo.job | {"temperature": temperature, "dtype": "float32", "gamma": 3}
+        tokens = world.run(**job).tokens
+        assert world.run(**job, device="cuda").tokens == tokens
+        assert world.run(**job, device=["cuda", "cpu", "cuda"]).tokens == tokens
+
+
+def test_a_config_that_understates_its_dtype_rounds_nothing(tmp_path):
+    name = tiny.save(tmp_path, tiny.build())
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"float32"', '"bfloat16"'))
+    exercise(load(name), lambda tokens: oracle.logits(name, tokens), rounds=2)
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear", ["lm_head"]], ids=str)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_peft_adapter(tmp_path, targets):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = tiny.save(tmp_path / "base", tiny.build(), dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = get_peft_model(
+        model, LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+    ).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    model.requires_grad_(False)
+    assert (
+        model(torch.tensor([[5, 6]])).logits[0] - oracle.logits(base, [5, 6])
+    ).abs().max() > 0.01
+    exercise(
+        load(str(tmp_path / "adapter")), lambda t: model(torch.tensor([t])).logits[0], rounds=3
+    )
+
+
+def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):
+    runner, prompt = load(zoo.draft, blocks=16), list(range(3, 103))
+    for _ in range(5):
+        for slot in range(3):
+            runner.cache.admit(slot, [*prompt, 200 + slot])
+        runner.logits([Feed(slot, 0, [], 1) for slot in range(3)])
+        assert runner.rows_computed in (103, 3)
+        for slot in range(3):
+            runner.cache.release(slot)
+    assert runner.rows_computed == 3
+    runner.cache.admit(0, [7] * 512)
+    runner.logits([Feed(0, 0, [], 1)])
+    assert runner.rows_computed == 512
+
+
+def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo):
+    together, alone, tokens = load(zoo.draft), load(zoo.draft), list(range(50, 70))
+    for runner in (together, alone):
+        runner.cache.admit(0, list(range(3, 40)))
+    together.cache.admit(1, [9] * 50)
+    rows = together.logits([Feed(1, 0, [], 1), Feed(0, 0, tokens, 20)])[1:]
+    steps = [alone.logits([Feed(0, keep, [token], 1)]) for keep, token in enumerate(tokens)]
+    assert torch.equal(rows, torch.cat(steps))
+
+
+@given(
+    st.integers(0, 40),
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.sampled_from(DTYPES),
+    st.booleans(),
+)
+def test_packed_products(rows, width, columns, dtype, quantise):
+    torch.manual_seed(rows)
+    weight, bias, inputs = (
+        torch.randn(columns, width).to(dtype),
+        torch.randn(columns),
+        torch.randn(rows, width),
+    )
+    matrix = PackedMatrix(weight, bias, quantise)
+    stored = matrix.weight_rows(np.arange(columns))
+    assert (stored - weight).abs().max() <= (weight.float().abs().max() / 250 if quantise else 0)
+    assert quantise or matrix.panels.nbytes <= (columns + 31) * (width + 1) * dtype.itemsize
+    wanted = (inputs.double() @ stored.double().T + bias).numpy()
+    np.testing.assert_allclose(matrix(inputs.numpy()), wanted, atol=1e-4)
+    total = np.ones((rows, columns), np.float32)
+    matrix.add_to(total, inputs.numpy())
+    np.testing.assert_allclose(total, wanted + 1, atol=1e-4)
+
+
+def test_kernels_on_a_processor_with_no_vector_extensions(tmp_path):
+    """Also covers the narrow tiles of AVX2 and Arm."""
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    chosen = "test_packed_products or llama-wide-heads or gemma2"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout

@@ -48,7 +48,8 @@ def build_parser(program: str, description: str) -> Parser:
         if field.annotation is bool:
             shape = {"action": "store_true"}
         elif _is_list(name):
-            shape |= {"nargs": "+", "action": "extend"}
+            # Repeating a flag overrides it, as job scripts need, except where texts add up.
+            shape |= {"nargs": "+", "action": "extend" if name in ("prompt", "stop") else "store"}
         elif field.default not in (None, ""):
             text += f" (default: {field.default})"
         groups[title].add_argument(flag(name), help=text.replace("%", "%%"), **shape)

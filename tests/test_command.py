@@ -121,7 +121,7 @@ def test_installed_outside_the_checkout(zoo, tmp_path, source):
     )
     assert result.returncode == 0, result.stderr
     assert all("samples" in line for line in result.stderr.splitlines()), "library noise"
-    assert result.stdout.count("tokens/s") == result.stdout.count("First prompt") == 1
+    assert result.stdout.count("tokens/s") == result.stdout.count("Loading") == 1
     (folder,) = tmp_path.glob("runs/*")
     rows = Run(folder).rows
     assert len(rows) == 6

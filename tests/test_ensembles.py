@@ -61,7 +61,7 @@ def test_base_and_instruct_workers_each_read_their_own_prompt(world, zoo, tmp_pa
     )
     run = world.run(workers=[base, chat], prompt="the fox", max_new_tokens=12)
     assert run.tokens == [oracle.generate([base, chat], "the fox", 0, limit=12)]
-    assert "'<s>user says: the fox</s>'" in run.output
+    assert "'<s>user says: the fox</s>'" in run.output, run.output
     for name, text in [(base, "the"), (base, "<s>the"), (chat, "the")]:
         encoder = PromptEncoder(describe(name)[1], True, datetime.now())
         assert encoder.encode([{"role": "user", "content": text}]).count(0) == 1

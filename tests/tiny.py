@@ -9,7 +9,7 @@ TEMPLATE = (
     "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-OTHER_TEMPLATE = "<s>{% for m in messages %}{{ m.role }} says: {{ m.content }}</s>{% endfor %}>"
+OTHER_TEMPLATE = "<s>{% for m in messages %}{{ m.role }} says: {{ m.content }}</s>{% endfor %}"
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}

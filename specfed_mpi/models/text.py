@@ -1,9 +1,11 @@
 """Text to token ids and back. Only the server does this."""
 
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers.utils import chat_template_utils
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.card import Card
@@ -18,35 +20,41 @@ class PromptEncoder:
         self.card, self._date = card, date
         self._uses_template = chat and bool(card.tokenizer.chat_template)
 
-    def render(self, messages: Messages) -> str:
-        roles = [message["role"] for message in messages]
-        if not self._uses_template:
-            if roles not in (["user"], ["system", "user"]):
-                raise InputError(
-                    f"A conversation of several turns needs a chat template, and {self.card.name} "
-                    "is running without one. Use an instruct model with --chat auto, or plain text."
-                )
-            return "\n\n".join(message["content"] for message in messages)
+    def _apply_template(self, messages: Messages, tokenize: bool) -> Any:
+        # Templates read the date from this module's clock, and accept no function in its place.
+        vars(chat_template_utils)["datetime"] = SimpleNamespace(now=lambda: self._date)
         try:
-            text: str = self.card.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=True,
-                strftime_now=self._date.strftime,
+            return self.card.tokenizer.apply_chat_template(
+                messages, tokenize=tokenize, add_generation_prompt=True, return_dict=False
             )
         except (TemplateError, TypeError) as error:
+            roles = [message["role"] for message in messages]
             hint = " Move the system text into the user's message." if "system" in roles else ""
             raise InputError(
                 f"The chat template of {self.card.name} refuses the roles {', '.join(roles)}: "
                 f"{str(error).rstrip('.')}.{hint}"
             ) from None
-        return text
+        finally:
+            vars(chat_template_utils)["datetime"] = datetime
+
+    def render(self, messages: Messages) -> str:
+        if self._uses_template:
+            return str(self._apply_template(messages, tokenize=False))
+        if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
+            raise InputError(
+                f"A conversation of several turns needs a chat template, and {self.card.name} "
+                "is running without one. Use an instruct model with --chat auto, or plain text."
+            )
+        return "\n\n".join(message["content"] for message in messages)
 
     def encode(self, messages: Messages) -> list[int]:
-        tokenizer, text = self.card.tokenizer, self.render(messages)
-        # A template writes its own start token, and so may a user.
-        has_start = self._uses_template or text.startswith(tokenizer.bos_token or ())
-        tokens: list[int] = tokenizer.encode(text, add_special_tokens=not has_start, verbose=False)
+        tokens: list[int]
+        if self._uses_template:
+            tokens = self._apply_template(messages, tokenize=True)
+        else:
+            tokenizer, text = self.card.tokenizer, self.render(messages)
+            has_start = text.startswith(tokenizer.bos_token or ())
+            tokens = tokenizer.encode(text, add_special_tokens=not has_start)
         if len(tokens) >= self.card.context:
             raise InputError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room in the context of "

@@ -1,0 +1,144 @@
+"""A run's folder as pandas data frames."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.records import metrics
+from specfed_mpi.records import summary as summaries
+from specfed_mpi.records.folder import is_finished, shard_folders
+from specfed_mpi.records.generations import read_generations
+from specfed_mpi.records.manifest import Manifest, checked, read_manifest
+from specfed_mpi.records.schema import TABLES
+
+Result = TypeVar("Result")
+_GENERATION_COLUMNS = ["index", "sample", "prompt", "text", "token_ids", "finish_reason"]
+
+
+def _settled(read: Callable[[], Result]) -> Result:
+    """A job that finishes removes its parts under a reader, once."""
+    try:
+        return read()
+    except FileNotFoundError:
+        return read()
+
+
+@dataclass(eq=False)
+class Run:
+    """`rounds`, `positions`, `sequences` and `generations` are read when first used."""
+
+    folder: Path
+    manifest: Manifest
+    label: str
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.manifest["settings"])
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        if not is_finished(self.folder):
+            return _settled(lambda: summaries.summarize(self.folder, self.manifest))
+        try:
+            return dict(json.loads((self.folder / summaries.FILE_NAME).read_bytes()))
+        except ValueError:
+            raise InputError(f"{self.folder / summaries.FILE_NAME} is damaged.") from None
+
+    def _suffixes(self, axis: str) -> list[str]:
+        if axis == "worker":
+            return [f"_{rank}" for rank in range(1, len(self.manifest["workers"]) + 1)]
+        return [f"_{case['protocol']}_{case['k']}" for case in self.manifest["audit_cases"]]
+
+    def table(self, name: str, columns: list[str] | None = None) -> pd.DataFrame:
+        """A column with a value per worker becomes `name_1`, `name_2`, …, by rank."""
+        stored, flat = _settled(lambda: metrics.read_table(self.folder, name, columns)), {}
+        for column in stored or columns or TABLES[name]:
+            names, schema = [column], TABLES[name][column]
+            for axis in schema.axes:
+                names = [prefix + suffix for prefix in names for suffix in self._suffixes(axis)]
+            values = stored.get(column, np.empty(0, schema.dtype))
+            flat.update(zip(names, values.reshape(len(values), len(names)).T, strict=True))
+        return pd.DataFrame(flat, copy=False)
+
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        return self.table("rounds")
+
+    @cached_property
+    def positions(self) -> pd.DataFrame:
+        return self.table("positions")
+
+    @cached_property
+    def sequences(self) -> pd.DataFrame:
+        return self.table("sequences")
+
+    @cached_property
+    def generations(self) -> pd.DataFrame:
+        rows = list(read_generations(self.folder))
+        return pd.DataFrame(rows, columns=None if rows else _GENERATION_COLUMNS)
+
+
+def load_run(path: str | Path) -> Run:
+    """Opens a run's folder, or its metrics.h5, whether the run is finished or still going."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_dir() and path.name != metrics.FILE_NAME:
+        raise InputError(f"{path} is not a run's folder or its {metrics.FILE_NAME}.")
+    folder = path if path.is_dir() else path.parent
+    manifest, whole = read_manifest(folder), folder / metrics.FILE_NAME
+    if whole.exists():
+        attributes = checked(metrics.read_attributes(whole), whole)
+        manifest = manifest or attributes
+    elif manifest and is_finished(folder):
+        raise InputError(f"{whole} is missing.")
+    if not manifest:
+        hint = " Join its shards with python -m specfed_mpi.merge." * bool(shard_folders(folder))
+        raise InputError(f"{folder} holds no run.{hint}")
+    return Run(folder, manifest, folder.resolve().name)
+
+
+def _shown(name: str, value: Any) -> str:
+    values = value if isinstance(value, list) else [value]
+    if name in ("workers", "draft", "prompts", "protocol"):
+        values = [Path(str(item)).name for item in values]
+    if name in ("uplink_k", "device", "dtype") and len(set(values)) == 1:
+        values = values[:1]
+    text = ",".join(f"{item:.3g}" if isinstance(item, float) else str(item) for item in values)
+    text = text if len(text) <= 48 else text[:47] + "…"
+    return text if name == "protocol" else f"{name.replace('_', '-')}={text}"
+
+
+def load_runs(paths: Iterable[str | Path]) -> list[Run]:
+    """Opens several runs, and labels each by the settings in which they differ."""
+    runs = [load_run(path) for path in paths]
+
+    def differs(name: str, among: list[Run]) -> bool:
+        return len({_shown(name, run.settings[name]) for run in among}) > 1
+
+    names = [name for name in runs[0].settings if name != "out" and differs(name, runs)]
+    for run in runs:
+        own = names
+        # A default that only follows from another difference would lengthen every label.
+        for cause, effects in [
+            ("protocol", ("temperature_on", "reach", "gamma")),
+            ("workers", ("weights", "draft", "reach")),
+        ]:
+            alike = [other for other in runs if other.settings[cause] == run.settings[cause]]
+            own = [name for name in own if name not in effects or differs(name, alike)]
+        own = sorted(own, key=lambda name: name != "protocol")
+        shown = [
+            _shown(name, run.settings[name]) for name in own if run.settings[name] not in (None, [])
+        ]
+        run.label = " ".join(shown) or run.label
+    if len({run.label for run in runs}) < len(runs):
+        for number, run in enumerate(runs, 1):
+            run.label = f"{number}: {run.label}"
+    return runs

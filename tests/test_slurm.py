@@ -1,0 +1,141 @@
+"""The shipped scripts under a real Slurm."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from mpi_jobs import ROOT, Run, flags, wait_until
+
+pytestmark = pytest.mark.slurm
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    """Runs a command on the login node, in a folder that has the checkout's jobs/."""
+    if missing := [
+        name for name in ("slurmctld", "slurmd", "munged", "ip") if not shutil.which(name)
+    ]:
+        pytest.skip(f"Slurm is not installed: no {missing[0]}")
+    if os.geteuid() or subprocess.run(["unshare", "--net", "true"]).returncode:
+        pytest.skip("starting Slurm in a network namespace needs root")
+    with tempfile.TemporaryDirectory() as name:  # short, since it holds sockets
+        folder = Path(name)
+        (folder / "jobs").symlink_to(ROOT / "jobs")
+        isolated = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
+        with (folder / "cluster.log").open("w") as log:
+            cluster = subprocess.Popen(
+                [*isolated, "bash", ROOT / "tests/slurm_cluster.sh", folder], stdout=log, stderr=log
+            )
+        environment = os.environ | {"SLURM_CONF": f"{folder}/slurm.conf", "PYTHON": sys.executable}
+
+        def run(*command):
+            inside = ["nsenter", f"--net=/proc/{cluster.pid}/ns/net", *map(str, command)]
+            return subprocess.run(
+                inside, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True, check=True
+            ).stdout
+
+        run.folder = folder
+        try:
+            wait_until((folder / "slurmd.pid").exists, 30)
+            wait_until(lambda: "idle" in run("sinfo"), 30)
+            yield run
+        finally:
+            cluster.kill()
+            cluster.wait()
+
+
+def submit(slurm, *arguments):
+    return slurm("sbatch", "--parsable", *arguments).strip()
+
+
+def drain(slurm):
+    wait_until(lambda: not slurm("sh", "-c", "sleep 0.3; squeue --noheader"), 240)
+    return "".join(path.read_text() for path in sorted(slurm.folder.glob("slurm-*.out")))
+
+
+def requeue_once(slurm, job, out, target="--batch"):
+    """Sends what --signal sends ahead of the time limit, and skips the wait after the requeue."""
+    wait_until(lambda: Run(out).rows)
+    slurm("scancel", "--signal=USR1", target, job)
+    wait_until(
+        lambda: re.search(
+            r"JobState=PENDING.*Restarts=1", slurm("scontrol", "show", "job", job), re.S
+        )
+    )
+    assert not (out / "summary.json").exists()
+    time.sleep(2)  # Slurm refuses a restart within the second in which it revoked the credential
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+
+
+@pytest.fixture(scope="module")
+def job(zoo):
+    return flags(**zoo.job, samples=40, batch_size=1, gamma=2, threads=1)
+
+
+@pytest.fixture(scope="module")
+def plain(slurm, job):
+    number = submit(slurm, "jobs/cpu.sbatch", *job)
+    log = drain(slurm)
+    assert "ExitCode=0:0" in slurm("scontrol", "show", "job", number), log
+    return Run(slurm.folder / "runs" / number)
+
+
+def test_a_plain_job(plain, world, zoo):
+    assert plain.rows == world.run(**zoo.job, samples=40).rows
+
+
+def test_a_signalled_job_requeues_and_completes(slurm, job, plain):
+    number = submit(slurm, "jobs/gpu.sbatch", *job, "--device", "cpu")
+    requeue_once(slurm, number, slurm.folder / "runs" / number)
+    log = drain(slurm)
+    assert "Resuming" in log, log + (slurm.folder / "slurmctld.log").read_text()
+    assert Run(slurm.folder / "runs" / number).rows == plain.rows
+
+
+def test_a_cancelled_job_stays_cancelled(slurm, job):
+    number = submit(slurm, "jobs/cpu.sbatch", *job)
+    wait_until(lambda: Run(slurm.folder / "runs" / number).rows)
+    slurm("scancel", number)
+    drain(slurm)
+    assert re.search(
+        "JobState=CANCELLED.*Restarts=0", slurm("scontrol", "show", "job", number), re.S
+    )
+
+
+def test_a_sharded_array_equals_the_unsharded_run(slurm, job, plain):
+    out = slurm.folder / "sharded"
+    slurm("jobs/submit_shards.sh", out, 2, *job)
+    array = slurm("squeue", "--noheader", "--name=specfed-shard", "--format=%F").split()[0]
+    requeue_once(slurm, f"{array}_1", out / "shard-1", target="--quiet")  # the ranks alone
+    log = drain(slurm)
+    assert (out / "report/report.html").exists(), log
+    assert Run(out).rows == plain.rows
+
+
+def test_the_study_as_an_array(slurm, zoo, tmp_path):
+    import datasets
+
+    rows = [{"translation": {"en": text, "de": text}} for text in zoo.prompts]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "de-en/test-0.parquet")
+    (tmp_path / "README.md").write_text(
+        "---\nconfigs:\n- config_name: de-en\n  data_dir: de-en\n---\n"
+    )
+    options = flags(
+        config="jobs/paper.toml",
+        workers=zoo.workers,
+        draft=zoo.draft,
+        dataset=tmp_path,
+        max_new_tokens=4,
+    )
+    submit(slurm, "--array=2", "jobs/study.sbatch", "study", *options)
+    log = drain(slurm)
+    run = Run(slurm.folder / "study/temperature-1.2")
+    assert len(run.rows) == 5, log
+    assert run.rows[0]["prompt"].endswith("English: the fox\nGerman:")
+    assert [case["k"] for case in run.summary["audit"][::2]] == [1, 3, 30, 300]

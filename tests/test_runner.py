@@ -158,7 +158,7 @@ def test_packed_products(rows, width, columns, dtype, quantise):
         torch.randn(columns),
         torch.randn(rows, width),
     )
-    matrix = PackedMatrix(weight, bias, quantise)
+    matrix = PackedMatrix(list(weight.split(32)), bias, quantise)
     stored = matrix.weight_rows(np.arange(columns))
     assert (stored - weight).abs().max() <= (weight.float().abs().max() / 250 if quantise else 0)
     if dtype == torch.bfloat16 and not quantise:

@@ -101,18 +101,19 @@ class LocalModel:
         quantise: bool = False,
     ) -> Runner:
         model = self._read_weights()
-        pages: Pages
-        if self._is_packed:
-            pack_model(model, quantise)
-            pages = CpuPages(self.card.cache_shape, blocks)
-        else:
-            model.to(self.device)
-            pages = TorchPages(self.card.cache_shape, blocks, self.device, self._dtype)
+        shape, device = self.card.cache_shape, self.device
+        pages = (
+            CpuPages(shape, blocks)
+            if self._is_packed
+            else TorchPages(shape, blocks, device, self._dtype)
+        )
         forward: Callable[[Batch], torch.Tensor]
         if isinstance(pages, CpuPages) and llama.fits(model.config):
-            forward = llama.LlamaForward(model, pages, on_layer)
+            forward = llama.LlamaForward(model, pages, on_layer, quantise)
         else:
-            forward = partial(_forward_through, model, pages, on_layer, self.device)
+            if self._is_packed:
+                pack_model(model, quantise)
+            forward = partial(_forward_through, model.to(device), pages, on_layer, device)
         # A first pass compiles kernels, which must not count against the time-out or the rounds.
         trial = Runner(forward, pages, blocks, view)
         trial.cache.admit(0, [0])

@@ -45,21 +45,24 @@ def rms_norm(hidden: Floats, weight: Floats, epsilon: float) -> Floats:
 
 
 @kernel(parallel=True)
-def gated_silu(gates: Floats, ups: Floats) -> None:
-    """ups *= silu(gates)"""
-    for row in parallel_range(len(gates)):
-        gate, up = gates[row], ups[row]
-        for column in range(len(gate)):
-            up[column] *= gate[column] / (_f(1) + exp(-gate[column]))
+def gated_silu(halves: Floats) -> Floats:
+    """silu(left half) * right half"""
+    width = halves.shape[1] // 2
+    out = np.empty((len(halves), width), np.float32)
+    for row in parallel_range(len(halves)):
+        gate, up, target = halves[row, :width], halves[row, width:], out[row]
+        for column in range(width):
+            target[column] = up[column] * gate[column] / (_f(1) + exp(-gate[column]))
+    return out
 
 
 @kernel()
-def rotate(states: Floats, cos: Floats, sin: Floats) -> None:
-    """Rotary positions in place. states [rows, heads, dimension]; cos, sin [rows, dimension]"""
+def rotate(states: Floats, heads: int, cos: Floats, sin: Floats) -> None:
+    """Rotates the first `heads` of states [rows, all heads, dimension] by cos, sin [rows, dimension]."""
     half = states.shape[2] // 2
     for row in range(len(states)):
         cosines, sines = cos[row], sin[row]
-        for head in range(states.shape[1]):
+        for head in range(heads):
             low, high = states[row, head, :half], states[row, head, half:]
             for index in range(half):
                 x, y = low[index], high[index]

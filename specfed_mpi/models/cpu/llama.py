@@ -9,6 +9,8 @@ import torch
 from specfed_mpi.models.attention import Layer
 from specfed_mpi.models.batch import Batch
 from specfed_mpi.models.cpu.elementwise import gated_silu, rms_norm, rotate
+from specfed_mpi.models.cpu.matmul import Floats
+from specfed_mpi.models.cpu.modules import pack_model, take_side_by_side
 from specfed_mpi.models.cpu.pages import CpuPages
 
 
@@ -18,12 +20,12 @@ def fits(config: Any) -> bool:
     )
 
 
-def _norm(module: Any) -> tuple[Any, float]:
-    return module.weight.detach().numpy(), float(module.variance_epsilon)
+def _norm(module: Any) -> tuple[Floats, float]:
+    return module.weight.detach().float().numpy().copy(), float(module.variance_epsilon)
 
 
 class _Block:
-    def __init__(self, block: Any, config: Any) -> None:
+    def __init__(self, block: Any, config: Any, quantise: bool) -> None:
         attention, mlp = block.self_attn, block.mlp
         self.dimension = attention.head_dim
         window = config.sliding_window if config.model_type == "mistral" else None
@@ -31,23 +33,29 @@ class _Block:
         self.layer = Layer(attention.layer_idx, attention.scaling, window or 0)
         self.attention_norm = _norm(block.input_layernorm)
         self.mlp_norm = _norm(block.post_attention_layernorm)
-        self.projections = [getattr(attention, f"{name}_proj").matrix for name in "qkv"]
-        has_norms = hasattr(attention, "q_norm")
-        self.head_norms = [_norm(attention.q_norm), _norm(attention.k_norm)] if has_norms else []
-        self.output = attention.o_proj.matrix
-        self.gate, self.up, self.down = (
-            mlp.gate_proj.matrix,
-            mlp.up_proj.matrix,
-            mlp.down_proj.matrix,
-        )
+        queries = config.num_attention_heads
+        self.rotated_heads = queries + config.num_key_value_heads
+        self.head_norms = []
+        if hasattr(attention, "q_norm"):
+            self.head_norms = [
+                (slice(queries), _norm(attention.q_norm)),
+                (slice(queries, self.rotated_heads), _norm(attention.k_norm)),
+            ]
+        self.states = take_side_by_side(attention, ["q_proj", "k_proj", "v_proj"], quantise)
+        self.output = take_side_by_side(attention, ["o_proj"], quantise)
+        self.gate_and_up = take_side_by_side(mlp, ["gate_proj", "up_proj"], quantise)
+        self.down = take_side_by_side(mlp, ["down_proj"], quantise)
 
 
 class LlamaForward:
-    """Runs the packed weights, norms and rotary table of the transformers model that it is given."""
+    """Takes over a transformers model's weights, and keeps its embedding and rotary modules."""
 
-    def __init__(self, model: Any, pages: CpuPages, on_layer: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Any, pages: CpuPages, on_layer: Callable[[], None], quantise: bool
+    ) -> None:
+        self._blocks = [_Block(block, model.config, quantise) for block in model.model.layers]
+        pack_model(model, quantise)
         self._body, self._head = model.model, model.lm_head.matrix
-        self._blocks = [_Block(block, model.config) for block in model.model.layers]
         self._final_norm = _norm(model.model.norm)
         self._pages, self._on_layer = pages, on_layer
 
@@ -58,20 +66,18 @@ class LlamaForward:
         hidden, rows = embedded.numpy(), len(batch.tokens)
         for block in self._blocks:
             self._on_layer()
-            normed = rms_norm(hidden, *block.attention_norm)
-            states = [project(normed).reshape(-1, block.dimension) for project in block.projections]
-            for index, norm in enumerate(block.head_norms):
-                states[index] = rms_norm(states[index], *norm)
-            query, key, value = (part.reshape(rows, -1, block.dimension) for part in states)
-            rotate(query, cos, sin)
-            rotate(key, cos, sin)
-            mixed = self._pages.attend_arrays(block.layer, query, key, value).reshape(rows, -1)
+            states = block.states(rms_norm(hidden, *block.attention_norm))
+            states = states.reshape(rows, -1, block.dimension)
+            for heads, norm in block.head_norms:
+                flat = np.ascontiguousarray(states[:, heads]).reshape(-1, block.dimension)
+                states[:, heads] = rms_norm(flat, *norm).reshape(rows, -1, block.dimension)
+            rotate(states, block.rotated_heads, cos, sin)
+            mixed = self._pages.attend_arrays(block.layer, states).reshape(rows, -1)
             if block is self._blocks[-1]:  # only keys and values are needed of the other rows
                 wanted = np.array(batch.wanted, np.int64)
                 hidden, mixed = hidden[wanted], mixed[wanted]
             block.output.add_to(hidden, mixed)
-            normed = rms_norm(hidden, *block.mlp_norm)
-            inner = block.up(normed)
-            gated_silu(block.gate(normed), inner)
-            block.down.add_to(hidden, inner)
+            block.down.add_to(
+                hidden, gated_silu(block.gate_and_up(rms_norm(hidden, *block.mlp_norm)))
+            )
         return torch.from_numpy(self._head(rms_norm(hidden, *self._final_norm)))

@@ -1,5 +1,7 @@
 """Weight matrices packed for float32 products that stay cheap from one row upwards."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -19,11 +21,12 @@ _STORAGE = {
 _LEAD = 1024  # words by which a lone tile prefetches ahead of itself
 
 
-def aligned_empty(count: int) -> Floats:
+def aligned_empty(*shape: int) -> Floats:
     """Untouched memory that starts on a cache line, so that no vector load straddles two."""
+    count = math.prod(shape)
     memory = np.empty(count + 16, np.float32)
     start = -memory.ctypes.data % 64 // 4
-    return memory[start : start + count]
+    return memory[start : start + count].reshape(shape)
 
 
 @kernel(parallel=True)
@@ -35,6 +38,13 @@ def _pack(words: NDArray[np.int32], panels: NDArray[np.int32]) -> None:
             for column in range(PANEL):
                 for step in range(first, min(first + 16, len(target))):
                     target[step, column] = source[column, step]
+
+
+@kernel()
+def _interleave(rows: Floats, target: Floats) -> None:
+    for row in range(len(rows)):
+        for column in range(len(target)):
+            target[column, row] = rows[row, column]
 
 
 @kernel(parallel=True)
@@ -51,11 +61,12 @@ def _multiply(
     panel_size = panels.shape[1] * PANEL
     # Interleaving a tile's rows lets the inner loop read them as one stream.
     interleaved = np.empty((tiles, width, TILE_ROWS), np.float32)
-    for index in parallel_range(tiles):
-        first, end = index * rows // tiles, (index + 1) * rows // tiles
-        for column in range(width):
-            for row in range(end - first):
-                interleaved[index, column, row] = inputs[first + row, column]
+    if tiles == 1:
+        _interleave(inputs, interleaved[0])
+    else:
+        for index in parallel_range(tiles):
+            first, end = index * rows // tiles, (index + 1) * rows // tiles
+            _interleave(inputs[first:end], interleaved[index])
     for panel in parallel_range(len(panels)):
         start = np.int64(panel) * panel_size
         for index in range(tiles):
@@ -74,31 +85,40 @@ def _multiply(
             )
 
 
+def _quantised(weight: torch.Tensor) -> torch.Tensor:
+    """Each row as its float32 scale, then its 8-bit levels."""
+    levels = weight.to(torch.float32, copy=True)
+    scale = levels.abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
+    return torch.cat([scale.view(torch.int8), levels.div_(scale).round_().to(torch.int8)], dim=1)
+
+
 class PackedMatrix:
-    """`inputs @ weight.T + bias`, with the weight kept in its own type unless `quantise` is set."""
+    """`inputs @ cat(weights).T + bias`. Weights keep their own type unless `quantise` is set."""
 
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, quantise: bool = False
+        self, weights: list[torch.Tensor], bias: torch.Tensor | None = None, quantise: bool = False
     ) -> None:
-        self.columns, self.width = weight.shape
+        self.columns, self.width = sum(map(len, weights)), weights[0].shape[1]
         self.bias = None if bias is None else bias.detach().float().numpy().copy()
-        if weight.dtype == torch.float16 and not tile.CAN_WIDEN_FLOAT16:
-            weight = weight.float()
-        self.dtype = weight.dtype
-        self.storage = tile.INT8 if quantise else _STORAGE[weight.dtype]
+        self.dtype = weights[0].dtype
+        if self.dtype == torch.float16 and not tile.CAN_WIDEN_FLOAT16:
+            self.dtype = torch.float32
+        self.storage = tile.INT8 if quantise else _STORAGE[self.dtype]
         per_word = tile.WEIGHTS_PER_WORD[self.storage]
         self.padding = -self.width % per_word
         self.steps = (self.width + self.padding) // per_word
-        weight = weight.detach()
-        if self.padding or self.columns % PANEL:
-            weight = functional.pad(weight, (0, self.padding, 0, -self.columns % PANEL))
-        if quantise:
-            scale = weight.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / 127
-            levels = (weight / scale).round_().to(torch.int8)
-            weight = torch.cat([scale.view(torch.int8), levels], dim=1)
-        words = weight.contiguous().view(torch.int32).numpy()
-        self.panels = aligned_empty(words.size).view(np.int32).reshape(-1, words.shape[1], PANEL)
-        _pack(words, self.panels)
+        if self.padding or any(len(weight) % PANEL for weight in weights):
+            margins = (0, self.padding, 0, -self.columns % PANEL)
+            weights = [functional.pad(torch.cat(weights), margins)]
+        shape = -(-self.columns // PANEL), self.steps + quantise, PANEL
+        self.panels = aligned_empty(*shape).view(np.int32)
+        start = 0
+        for weight in weights:
+            for part in weight.detach().split(1024) if quantise else [weight.detach()]:
+                stored = _quantised(part) if quantise else part.to(self.dtype).contiguous()
+                end = start + len(part) // PANEL
+                _pack(stored.view(torch.int32).numpy(), self.panels[start:end])
+                start = end
 
     def __call__(self, inputs: Floats) -> Floats:
         """[rows, width] -> [rows, columns]"""

@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from specfed_mpi.models.cpu.matmul import PackedMatrix
 
+_LIBC = ctypes.CDLL(None)
+
 
 class PackedLinear(nn.Module):
     def __init__(self, matrix: PackedMatrix) -> None:
@@ -36,7 +38,7 @@ class PackedExperts(nn.Module):
         super().__init__()
         self.activation = experts.act_fn
         self.ups, self.downs = (
-            [PackedLinear(_consume(weight, None, quantise)) for weight in weights]
+            [PackedLinear(_consume([weight], None, quantise)) for weight in weights]
             for weights in (experts.gate_up_proj, experts.down_proj)
         )
 
@@ -53,24 +55,36 @@ class PackedExperts(nn.Module):
         return out
 
 
-def _consume(weight: torch.Tensor, bias: torch.Tensor | None, quantise: bool) -> PackedMatrix:
-    """Packs a weight that nothing reads again.
+def _consume(
+    weights: list[torch.Tensor], bias: torch.Tensor | None, quantise: bool
+) -> PackedMatrix:
+    """Packs weights that nothing reads again.
 
     A mapped checkpoint stays resident until its last tensor goes, which would double the peak.
     """
-    matrix = PackedMatrix(weight, bias, quantise)
-    start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if sys.platform == "linux" and size > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    matrix = PackedMatrix(weights, bias, quantise)
+    for weight in weights:
+        start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if sys.platform == "linux" and size > 0:
+            _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
     return matrix
+
+
+def take_side_by_side(owner: Any, names: list[str], quantise: bool) -> PackedMatrix:
+    """Removes linear layers that read the same input, and returns them as one matrix."""
+    layers = [getattr(owner, name) for name in names]
+    for name in names:
+        delattr(owner, name)
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    return _consume([layer.weight for layer in layers], bias, quantise)
 
 
 def pack_model(model: Any, quantise: bool) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = embedding.weight.data_ptr() == head.weight.data_ptr()
-    head_matrix = _consume(head.weight, head.bias, quantise)
-    table = head_matrix if is_tied else _consume(embedding.weight, None, quantise)
+    head_matrix = _consume([head.weight], head.bias, quantise)
+    table = head_matrix if is_tied else _consume([embedding.weight], None, quantise)
     model.set_output_embeddings(PackedLinear(head_matrix))
     model.set_input_embeddings(
         PackedEmbedding(table, getattr(embedding, "scalar_embed_scale", 1.0))
@@ -80,7 +94,7 @@ def pack_model(model: Any, quantise: bool) -> None:
         module = model.get_submodule(name) if ".experts." not in name else None
         if isinstance(module, nn.Linear | Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            model.set_submodule(name, PackedLinear(_consume(weight, module.bias, quantise)))
+            model.set_submodule(name, PackedLinear(_consume([weight], module.bias, quantise)))
         elif name.endswith(".experts"):
             model.set_submodule(name, PackedExperts(module, quantise))
     for parameter in model.parameters():

@@ -17,21 +17,21 @@ from specfed_mpi.models.cpu.tile import FLOAT32, PANEL, TILE_ROWS, tile_product
 
 
 @kernel(parallel=True)
-def _store(
-    keys: Floats, values: Floats, key: Floats, value: Floats, slots: Indices, copies: Indices
-) -> None:
+def _store(keys: Floats, values: Floats, states: Floats, slots: Indices, copies: Indices) -> None:
     """keys [blocks, heads, BLOCK / PANEL, dimension, PANEL]
     values [blocks, heads, dimension / PANEL, BLOCK, PANEL]
     """
-    rows, heads, dimension = key.shape
-    for head in parallel_range(heads):
+    rows, heads, dimension = len(states), keys.shape[1], states.shape[2]
+    first_key, first_value = states.shape[1] - 2 * heads, states.shape[1] - heads
+    for number in parallel_range(heads):
+        head = np.int64(number)
         for row in range(rows):
             block, offset = divmod(slots[row], BLOCK)
             panel, lane = keys[block, head, offset // PANEL], offset % PANEL
             for index in range(dimension):
-                panel[index, lane] = key[row, head, index]
+                panel[index, lane] = states[row, first_key + head, index]
             for part in range(values.shape[2]):
-                source = value[row, head, part * PANEL : (part + 1) * PANEL]
+                source = states[row, first_value + head, part * PANEL : (part + 1) * PANEL]
                 target = values[block, head, part, offset]
                 for index in range(len(source)):
                     target[index] = source[index]
@@ -69,7 +69,7 @@ def _exponentiate(scores: Floats, scaling: np.float32, softcap: np.float32) -> n
 def _attend_share(
     share: int,
     shares: int,
-    query: Floats,
+    states: Floats,
     keys: Floats,
     values: Floats,
     segments: Indices,
@@ -79,8 +79,8 @@ def _attend_share(
 ) -> None:
     """One thread's tiles. A tile holds (token, query head) pairs that read the same keys."""
     scaling, window, softcap = options
-    heads, parts, dimension = keys.shape[1], values.shape[2], query.shape[2]
-    group, span = query.shape[1] // heads, table.shape[1] * BLOCK
+    heads, parts, dimension = keys.shape[1], values.shape[2], states.shape[2]
+    group, span = out.shape[1] // heads, table.shape[1] * BLOCK
     queries = np.empty((TILE_ROWS, dimension), np.float32)
     scores = np.empty((TILE_ROWS, span), np.float32)
     mixed = np.empty((TILE_ROWS, parts * PANEL), np.float32)
@@ -103,7 +103,7 @@ def _attend_share(
                 for pair in range(count):
                     token, member = divmod(first + pair, group)
                     for index in range(dimension):
-                        queries[pair, index] = query[row + token, head * group + member, index]
+                        queries[pair, index] = states[row + token, head * group + member, index]
                 for at in range(begin, end, PANEL):
                     page = blocks[at // BLOCK] * heads + head
                     tile_product(
@@ -148,7 +148,7 @@ def _attend_share(
 @kernel(parallel=True)
 def _attend(
     threads: int,
-    query: Floats,
+    states: Floats,
     keys: Floats,
     values: Floats,
     segments: Indices,
@@ -157,36 +157,35 @@ def _attend(
     window: int,
     softcap: float,
 ) -> Floats:
-    out = np.empty_like(query)
+    out = np.empty((len(states), states.shape[1] - 2 * keys.shape[1], states.shape[2]), np.float32)
     for thread in parallel_range(threads):
         options = (scaling, window, softcap)
-        _attend_share(np.int64(thread), threads, query, keys, values, segments, table, options, out)
+        _attend_share(
+            np.int64(thread), threads, states, keys, values, segments, table, options, out
+        )
     return out
-
-
-def _pool(*shape: int) -> Floats:
-    return aligned_empty(int(np.prod(shape))).reshape(shape)
 
 
 class CpuPages:
     def __init__(self, shape: tuple[int, int, int], blocks: int) -> None:
         layers, heads, dimension = shape
-        self._keys = _pool(layers, blocks, heads, BLOCK // PANEL, dimension, PANEL)
-        self._values = _pool(layers, blocks, heads, -(-dimension // PANEL), BLOCK, PANEL)
+        self._keys = aligned_empty(layers, blocks, heads, BLOCK // PANEL, dimension, PANEL)
+        self._values = aligned_empty(layers, blocks, heads, -(-dimension // PANEL), BLOCK, PANEL)
 
     def begin(self, batch: Batch) -> None:
         self._writes = batch.slots, np.array(batch.copies, np.int64).reshape(-1, 3)
         self._reads = np.array(batch.segments, np.int64), batch.table
         self._threads = numba.get_num_threads()
 
-    def attend_arrays(self, layer: Layer, query: Floats, key: Floats, value: Floats) -> Floats:
+    def attend_arrays(self, layer: Layer, states: Floats) -> Floats:
+        """states [rows, query heads, then key heads, then value heads, dimension]"""
         keys, values = self._keys[layer.index], self._values[layer.index]
-        _store(keys, values, key, value, *self._writes)
+        _store(keys, values, states, *self._writes)
         options = float(layer.scaling), layer.window, float(layer.softcap)
-        return _attend(self._threads, query, keys, values, *self._reads, *options)
+        return _attend(self._threads, states, keys, values, *self._reads, *options)
 
     def attend(
         self, layer: Layer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> torch.Tensor:
-        arrays = (states.contiguous().numpy() for states in (query, key, value))
-        return torch.from_numpy(self.attend_arrays(layer, *arrays))
+        states = torch.cat([query, key, value], dim=1).contiguous()
+        return torch.from_numpy(self.attend_arrays(layer, states.numpy()))

@@ -1,4 +1,4 @@
-"""`python -m specfed_mpi.download`: fetches what a job needs, for compute nodes with no internet."""
+"""`python -m specfed_mpi.download`: fetches what a job needs, so that it can run offline."""
 
 import os
 import sys

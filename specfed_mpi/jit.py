@@ -8,10 +8,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 parallel_range: Callable[[int], range] = numba.prange
+
+
+def helper(function: Function) -> Function:
+    """Compiled into the kernels that call it, and still plain Python elsewhere."""
+    return cast(Function, register_jitable(fastmath={"contract"})(function))
 
 
 def kernel(*, parallel: bool = False, reorder_sums: bool = False) -> Callable[[Function], Function]:

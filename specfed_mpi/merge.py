@@ -47,7 +47,10 @@ def merge(parent: Path) -> None:
     if (earlier := read_manifest(parent)) and "shards" not in earlier:
         raise InputError(f"{parent} holds a run of its own, which a merge would overwrite.")
     first = shards[0][1]
-    manifest = first | {"settings": first["settings"] | {"shard": None}, "shards": len(shards)}
+    manifest: Manifest = first | {
+        "settings": first["settings"] | {"shard": None},
+        "shards": len(shards),
+    }
     manifest["attempts"], sources = [], []
     for path, shard in shards:
         sources.append((path, len(manifest["attempts"])))

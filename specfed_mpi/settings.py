@@ -1,4 +1,4 @@
-"""Every setting, defined once: this feeds the flags, TOML files, validation and the run's record."""
+"""Every setting, defined once: for the flags, TOML files, validation and the run's record."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -182,7 +182,8 @@ class Settings(BaseModel):
     def _complete_protocol(self) -> None:
         if self.is_custom and not re.fullmatch(r".+\.py:\w+", self.protocol):
             raise InputError(
-                f"--protocol {self.protocol} is unknown. Use {', '.join(PROTOCOLS)} or file.py:Class."
+                f"--protocol {self.protocol} is unknown. "
+                f"Use {', '.join(PROTOCOLS)} or file.py:Class."
             )
         ignored = f"has no effect with --protocol {self.protocol}."
         if self.is_exact:

@@ -87,7 +87,7 @@ def test_installed_outside_the_checkout(zoo, tmp_path, source):
         shell(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=project, check=True)
         (target,) = project.glob("dist/*.whl")
     else:
-        git = "git init && git add . && git -c user.name=test -c user.email=test@localhost commit -m ."
+        git = "git init && git add . && git -c user.name=t -c user.email=t@localhost commit -m ."
         shell("sh", "-c", git, cwd=project, check=True)
         target = f"git+file://{project}"
     venv.create(environment, symlinks=True)
@@ -129,3 +129,20 @@ def test_installed_outside_the_checkout(zoo, tmp_path, source):
         zoo.workers, rows[0]["prompt"], 0, limit=4, ends=zoo.ends
     )
     assert not any(b"hf_secret_value" in path.read_bytes() for path in folder.iterdir())
+
+
+@pytest.mark.skipif("TEST_MPIRUN" in os.environ, reason="the script is written for MPICH")
+def test_ranks_on_separate_networks_with_their_own_model_folders(zoo, world, tmp_path):
+    if not shutil.which("tc") or shell("unshare", "--net", "--mount", "true").returncode:
+        pytest.skip("network namespaces need root and iproute2")
+    for rank, model in enumerate([zoo.draft, *zoo.workers]):
+        shutil.copytree(model, tmp_path / f"{rank}/model-{rank}")
+    job = zoo.job | {"workers": ["./model-1", "./model-2"], "draft": "./model-0"}
+    script, arguments = ROOT / "benchmarks/slow_link.sh", flags(**job, protocol="dense", out="out")
+    variables = {"RANK_FOLDERS": str(tmp_path)}
+    result = shell(script, "100mbit", "2", *COMMAND, *arguments, env=os.environ | variables)
+    assert result.returncode == 0, result.stderr
+    run = Run(tmp_path / "0/out")
+    assert run.rows == world.run(**zoo.job, protocol="dense").rows
+    on_links = sum(int(line.split()[-1]) for line in result.stdout.splitlines()[-2:])
+    assert on_links > run.summary["uplink_bytes"] > 100_000

@@ -133,7 +133,8 @@ def test_data_sets(tmp_path):
 
 
 def test_columns_and_templates(read, tmp_path):
-    rows = '{"id": 7, "turns": ["{lang} {0}", "b"], "lang": 1.50, "ref": ["x", "y"]}\n{"turns": [""], "lang": ""}\n'
+    rows = '{"id": 7, "turns": ["{lang} {0}", "b"], "lang": 1.50, "ref": ["x", "y"]}\n'
+    rows += '{"turns": [""], "lang": ""}\n'
     template = r"{lang}: {prompt} \boxed{} {{a}} {other}"
     first, second = read("p.jsonl", rows, field="turns.0", template=template, reference_field="ref")
     assert first.content == r"1.50: {lang} {0} \boxed{} {{a}} {other}"

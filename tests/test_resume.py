@@ -128,7 +128,7 @@ def test_shards_merge_into_the_unsharded_run(world, job, tmp_path):
     with pytest.raises(InputError, match="Shards 3 of 6 are missing"):
         merge(out)
     world.run(**job, shard="3/6", out=out, seed=1)
-    with pytest.raises(InputError, match="shard-3 does not match .* --seed"):
+    with pytest.raises(InputError, match=r"shard-3 does not match .* --seed"):
         merge(out)
     shutil.rmtree(out / "shard-3")
     world.run(**job, shard="3/6", out=out)

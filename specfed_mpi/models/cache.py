@@ -1,6 +1,5 @@
 """Bookkeeping for the paged KV cache: reference-counted blocks, and a table per sequence."""
 
-import os
 from dataclasses import dataclass, field
 
 from specfed_mpi.errors import JobEnd
@@ -71,8 +70,9 @@ class BlockCache:
         for other in self.sequences.values():
             usable = min(other.computed, len(other.prompt), len(sequence.prompt) - 1)
             if usable > length and other.prompt[: length + 1] == sequence.prompt[: length + 1]:
-                common = os.path.commonprefix([other.prompt, sequence.prompt])  # type: ignore[type-var]
-                length, donor = min(len(common), usable), other
+                pairs = zip(other.prompt[:usable], sequence.prompt, strict=False)
+                length = next((n for n, (a, b) in enumerate(pairs) if a != b), usable)
+                donor = other
         whole, rest = divmod(length, BLOCK)
         sequence.blocks, sequence.computed = donor.blocks[:whole], length
         for block in sequence.blocks:

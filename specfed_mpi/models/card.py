@@ -47,14 +47,13 @@ def _context(config: Any) -> int:
     return context
 
 
-def _end_tokens(files: ModelFiles, config: Any, tokenizer: Any) -> frozenset[int]:
+def _end_tokens(files: ModelFiles, config: Any) -> frozenset[int]:
     generation = files.holder_of("generation_config.json") / "generation_config.json"
     stated = (
         json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
     )
     stated = config.eos_token_id if stated is None else stated
-    # Fine-tunes often change the tokenizer's end token and leave the base model's configs alone.
-    tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+    tokens = stated if isinstance(stated, list) else [stated]
     return frozenset(token for token in tokens if token is not None and token < config.vocab_size)
 
 
@@ -66,12 +65,14 @@ def describe(model: str) -> tuple[ModelFiles, Card]:
             raise InputError(
                 f"{model} has the architecture '{stated.get('model_type')}', which is not "
                 "supported. The runner must roll a model's state back, which rules out recurrent "
-                f"and hybrid models, and it runs no remote code. Use one of: {', '.join(MODEL_TYPES)}."
+                "and hybrid models, and it runs no remote code. "
+                f"Use one of: {', '.join(MODEL_TYPES)}."
             )
         if stated.get("quantization_config"):
             raise InputError(f"{model} is quantised. Use its 16-bit or 32-bit checkpoint.")
         config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=False)
         config = config.get_text_config()
+        end_tokens = _end_tokens(files, config)
         if getattr(config, "use_bidirectional_attention", False):
             raise InputError(f"{model} attends in both directions, so it cannot generate text.")
     with reading(model, "tokenizer"):
@@ -80,7 +81,6 @@ def describe(model: str) -> tuple[ModelFiles, Card]:
         if not any((folder / name).exists() for name in names):
             raise InputError(f"{model} has no tokenizer. Save it there with save_pretrained.")
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        end_tokens = _end_tokens(files, config, tokenizer)
     heads = config.num_attention_heads
     cache_shape = (
         config.num_hidden_layers,

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 
 from specfed_mpi.errors import InputError, JobEnd, first_line
 
@@ -56,8 +55,8 @@ class ModelFiles:
         return self.folder if has_own else self.root.folder
 
     def _file(self, name: str) -> Path | None:
-        if self.commit:
-            with suppress(hub_errors.EntryNotFoundError):
+        if self.commit and not is_offline_mode():
+            with suppress(hub_errors.RemoteEntryNotFoundError):
                 hf_hub_download(self.name, name, revision=self.commit)
         return self.folder / name if (self.folder / name).exists() else None
 
@@ -68,7 +67,7 @@ class ModelFiles:
             return [path] if (path := self._file(name)) else []
         shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if missing := [shard for shard in shards if not self._file(shard)]:
-            raise InputError(f"{self.name} lacks {missing[0]}. Download or copy the model again.")
+            raise InputError(f"{self.name} lacks {missing[0]}.{_offline_hint()}")
         return [self.folder / shard for shard in shards]
 
     def fetch_weights(self, allow_pickle: bool) -> list[Path]:
@@ -91,13 +90,13 @@ class ModelFiles:
         digest = xxhash.xxh3_128()
         for path in sorted(filter(Path.is_file, {*small, *weights})):
             with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
+                digest.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())
         return f"content-{digest.hexdigest()}"
 
 
 def _offline_hint() -> str:
     hint = " The hub is off; first run python -m specfed_mpi.download with the same flags."
-    return hint if os.environ.get("HF_HUB_OFFLINE", "0") != "0" else ""
+    return hint if is_offline_mode() else ""
 
 
 def locate(model: str) -> ModelFiles:

@@ -49,7 +49,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def use_threads(count: int) -> None:
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(count)
 
 
@@ -71,7 +71,7 @@ class LocalModel:
     """Loads in three steps, so that the server can check each before the next costs anything."""
 
     def __init__(self, name: str, device: str = "auto", dtype: str = "auto") -> None:
-        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        logging.disable_progress_bar()
         self.device, self._dtype_name = choose_device(device), dtype
         self._is_packed = self.device.type == "cpu" and dtype in ("auto", "float32")
         self._files, self.card = describe(name)
@@ -123,7 +123,7 @@ class LocalModel:
     def _read_weights(self) -> Any:
         files = self._files
         with reading(self.card.name, "weights"), warnings.catch_warnings(action="ignore"):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 files.root.folder,
                 dtype=torch.float32 if files.base else self._dtype,
                 attn_implementation=ATTENTION_NAME,
@@ -131,10 +131,11 @@ class LocalModel:
                 trust_remote_code=False,
                 output_loading_info=True,
             )
+            model, report = loaded
             if missing := sorted(report["missing_keys"]):  # transformers fills these at random
                 raise InputError(
-                    f"The checkpoint of {self.card.name} lacks {missing[0]} ({len(missing)} weights "
-                    "are missing). Save it again as a causal language model."
+                    f"The checkpoint of {self.card.name} lacks {missing[0]} ({len(missing)} "
+                    "weights are missing). Save it again as a causal language model."
                 )
             if files.base:
                 model = _merge_adapter(model, str(files.folder), self._dtype)

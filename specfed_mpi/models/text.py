@@ -48,7 +48,6 @@ class PromptEncoder:
         return "\n\n".join(message["content"] for message in messages)
 
     def encode(self, messages: Messages) -> list[int]:
-        tokens: list[int]
         if self._uses_template:
             tokens = self._apply_template(messages, tokenize=True)
         else:
@@ -63,7 +62,7 @@ class PromptEncoder:
         if not tokens or max(tokens) >= self.card.head_size:
             problem = "a token that has no embedding in" if tokens else "no tokens for"
             raise InputError(f"The prompt has {problem} {self.card.name}.")
-        return tokens
+        return list(tokens)
 
 
 class Decoder:

@@ -11,7 +11,8 @@ from specfed_mpi.settings import Settings
 
 MISSING: Any = object()
 _PROMPT_NAMES = (
-    "prompt", "messages", "question", "instruction", "input", "text", "body.messages", "body.prompt",
+    "prompt", "messages", "question", "instruction", "input", "text",
+    "body.messages", "body.prompt",
 )  # fmt: skip
 _SAMPLING_KEYS = {
     "temperature", "top_p", "top_k", "min_p", "max_tokens", "max_completion_tokens", "n", "stop",

@@ -102,8 +102,8 @@ class InputFile:
                     value = _JSON.decode(line)
                 except ValueError as error:
                     raise InputError(
-                        f"{self._at(number)} is not JSON ({getattr(error, 'msg', error)}). A .jsonl "
-                        "file has one value on each line; --skip-lines skips a title."
+                        f"{self._at(number)} is not JSON ({getattr(error, 'msg', error)}). "
+                        "A .jsonl file has one value on each line; --skip-lines skips a title."
                     ) from None
                 yield Row(self._at(number), "" if value is None else value)
 

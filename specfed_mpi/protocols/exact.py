@@ -63,7 +63,7 @@ class Race:
         return any(self.weights[worker] for worker in workers)
 
     def _total(self, token: int, answers: list[Candidates | None], high: bool) -> float:
-        """The weighted sum, in rank order, with 0 or the bound where a worker left the token out."""
+        """The weighted sum in rank order, with 0 or the bound where a worker left it out."""
         total, root = 0.0, self._root
         for weight, answer in zip(self.weights, answers, strict=True):
             if answer:

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from specfed_mpi.jit import kernel
+from specfed_mpi.jit import helper, kernel
 from specfed_mpi.protocols.types import Place
 
 _BITS = 40
@@ -29,7 +28,7 @@ def _key(seed: int, place: Place, stream: Stream) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-@register_jitable
+@helper
 def hash_ids(ids: Any, key: Any) -> Any:
     """40 bits from SplitMix64's finaliser, for int64 scalars in numba and tensors in torch alike.
 

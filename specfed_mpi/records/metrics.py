@@ -1,4 +1,4 @@
-"""The HDF5 tables. A running job adds immutable parts, which are merged into one file at the end."""
+"""The HDF5 tables. A running job adds immutable parts, merged into one file at the end."""
 
 import io
 import json

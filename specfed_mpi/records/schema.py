@@ -1,4 +1,4 @@
-"""The columns of metrics.h5. docs/run-folder.md lists the same, and a test holds the two together."""
+"""The columns of metrics.h5. docs/run-folder.md lists the same, which a test checks."""
 
 from typing import NamedTuple
 
@@ -42,10 +42,10 @@ TABLES = {
     "positions": _KEY | {
         "position": Column("i4", "tokens", "offset in the continuation"),
         "token": Column("i4", "id", "the generated token"),
-        "text_end": Column("i4", "characters", "where the token ends in the decoded continuation"),
+        "text_end": Column("i4", "characters", "where the token ends in the text"),
         "from_draft": Column("?", "flag", "a drafted token was accepted here"),
-        "source": Column("i1", "code", "who drafted here: 0 nobody, 1 draft model, 2 n-gram, 3 worker"),
-        "draft_position": Column("i2", "tokens", "place in the draft, from 1; 0 if none was checked"),
+        "source": Column("i1", "code", "drafted by 0 nobody, 1 draft model, 2 n-gram, 3 worker"),
+        "draft_position": Column("i2", "tokens", "place in the draft, from 1; 0 if undrafted"),
         "entries": Column("i4", "entries", "token ids sent; -1 for a custom scheme", _WORKER),
         "asks": Column("i1", "count", "asks needed to decide the token"),
         "epsilon": Column("f4", "probability", "ε; the paper's protocols only", _WORKER),
@@ -57,7 +57,7 @@ TABLES = {
         "audit_acceptance": Column("f4", "probability", "α with compression; audit only", _CASE),
     },
     "sequences": _KEY | {
-        "prompt_tokens": Column("i4", "tokens", "as each worker reads it; 0 after an error", _WORKER),
+        "prompt_tokens": Column("i4", "tokens", "for each worker; 0 after an error", _WORKER),
         "generated_tokens": Column("i4", "tokens", "with the end token"),
         "finish_reason": Column("i1", "code", "0 stop, 1 length, 2 error"),
         "first_token_seconds": Column("f4", "s", "from admission to the first token; NaN if none"),

@@ -56,7 +56,7 @@ def summarize(folder: Path, manifest: Manifest) -> dict[str, Any]:
         for name, values in _position_terms(block, manifest["settings"]["weights"]).items():
             sums[name] = sums[name] + values.sum(0, dtype=np.float64)
     count = sums["count"]
-    summary = {
+    summary: dict[str, Any] = {
         "generated_tokens": tokens,
         "generation_seconds": rounds.pop("seconds", 0.0),
         "load_seconds": sum(attempt["load_seconds"] for attempt in manifest["attempts"]),

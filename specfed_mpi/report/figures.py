@@ -1,4 +1,4 @@
-"""Each function draws one figure from a list of runs, or returns None if they have no data for it."""
+"""Each function draws one figure from a list of runs, or None if they have no data for it."""
 
 import textwrap
 from pathlib import Path
@@ -58,7 +58,7 @@ def _legend(figure: Figure, columns: int = 3) -> Figure:
 
 
 def speed(runs: list[Run]) -> Figure:
-    """Speed, and time from admission to the first token (median, with the 5th to 95th percentile)."""
+    """Speed, and time from admission to the first token (median; 5th to 95th percentile)."""
     figure, (rate, first) = _bar_panels([run.label for run in runs], 2)
     rate.bar_label(
         rate.barh(range(len(runs)), tables.speed_table(runs)["tokens/s"]), fmt="%.1f", padding=2
@@ -101,7 +101,7 @@ def workers(runs: list[Run]) -> Figure:
 
 
 def acceptance(runs: list[Run]) -> Figure:
-    """Acceptance at each place in the draft, given that all before it were accepted; and the gain."""
+    """Acceptance at each place in the draft, given all before it; and tokens gained a round."""
     figure, (by_place, per_round) = _panels(2, 3.4)
     for number, run in enumerate(runs):
         positions = run.table("positions", ["draft_position", "from_draft"])

@@ -58,7 +58,8 @@ class Run:
 
     def table(self, name: str, columns: list[str] | None = None) -> pd.DataFrame:
         """A column with a value per worker becomes `name_1`, `name_2`, …, by rank."""
-        stored, flat = _settled(lambda: metrics.read_table(self.folder, name, columns)), {}
+        stored = _settled(lambda: metrics.read_table(self.folder, name, columns))
+        flat: dict[str, Any] = {}
         for column in stored or columns or TABLES[name]:
             names, schema = [column], TABLES[name][column]
             for axis in schema.axes:

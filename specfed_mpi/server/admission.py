@@ -76,8 +76,8 @@ class Admission:
             if need > self._blocks:
                 raise JobEnd(
                     f"Prompt {sequence.prompt.index} needs a cache of {need * BLOCK} tokens, and "
-                    f"there is room for {self._blocks * BLOCK}. Give the job more memory or a larger "
-                    "--cache-tokens, and resume it; or lower --max-new-tokens in a new run."
+                    f"there is room for {self._blocks * BLOCK}. Resume with more memory or "
+                    "a larger --cache-tokens, or lower --max-new-tokens in a new run."
                 )
             if need > self._free_blocks:
                 return

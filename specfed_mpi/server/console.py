@@ -4,12 +4,12 @@ import os
 import sys
 import time
 from contextlib import suppress
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import psutil
-from tqdm import tqdm
 
 from specfed_mpi.records.generations import read_generations
 
@@ -37,7 +37,8 @@ def _reaches_a_terminal() -> bool:
 
 
 class Progress:
-    def __init__(self, total: int, done: int) -> None:
+    def __init__(self, total: int, done: int, longest: int) -> None:
+        self._longest = longest
         self._total, self._initial, self._done, self._tokens = total, done, done, 0
         self._began = self._shown = time.perf_counter()
         self._is_live = _reaches_a_terminal()
@@ -48,22 +49,25 @@ class Progress:
         if time.perf_counter() - self._shown > (0.2 if self._is_live else _LOG_SECONDS):
             self._show()
 
+    def _seconds_left(self, elapsed: float) -> float | None:
+        """By tokens, since a batch's samples finish together and late."""
+        if not (finished := self._done - self._initial) or not self._tokens:
+            return None
+        length = min(self._tokens / finished, self._longest)
+        return max((self._total - self._initial) * length / self._tokens - 1, 0) * elapsed
+
     def _show(self) -> None:
         self._shown = time.perf_counter()
         elapsed = self._shown - self._began
-        bar = "|{bar:20}| " if self._is_live else ""
-        line = tqdm.format_meter(
-            self._done,
-            self._total,
-            elapsed,
-            initial=self._initial,
-            postfix=f"{self._tokens / elapsed:.1f} tokens/s",
-            bar_format=bar + "{n}/{total} samples{postfix}, {elapsed} so far, {remaining} left",
-            ascii=True,
+        left = self._seconds_left(elapsed)
+        line = (
+            f"{self._done}/{self._total} samples, {self._tokens / elapsed:.1f} tokens/s, "
+            f"{timedelta(seconds=round(elapsed))} so far, "
+            f"{'?' if left is None else timedelta(seconds=round(left))} left"
         )
-        print(
-            f"\r{line}\033[K" if self._is_live else f"{line}\n", end="", file=sys.stderr, flush=True
-        )
+        bar = "#" * (20 * self._done // max(self._total, 1))
+        line = f"\r[{bar:20}] {line}\033[K" if self._is_live else f"{line}\n"
+        print(line, end="", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         if self._is_live:
@@ -87,7 +91,8 @@ def show_summary(folder: Path, summary: dict[str, Any]) -> None:
     seconds, rate = summary["generation_seconds"], summary["acceptance_rate"]
     say(
         f"\n{sum(reasons.values())} samples, {tokens} tokens in {seconds:.1f} s: "
-        f"{tokens / seconds if seconds else 0:.1f} tokens/s (loading took {summary['load_seconds']:.1f} s)"
+        f"{tokens / seconds if seconds else 0:.1f} tokens/s "
+        f"(loading took {summary['load_seconds']:.1f} s)"
     )
     say(
         f"Acceptance: {rate:.0%} of checked draft tokens"
@@ -96,15 +101,14 @@ def show_summary(folder: Path, summary: dict[str, Any]) -> None:
     )
     say(
         f"Uplink: {summary['uplink_bytes']:,} bytes, "
-        f"{summary['uplink_bytes'] / max(summary['scored_positions'], 1):.1f} per scored position and worker"
+        f"{summary['uplink_bytes'] / max(summary['scored_positions'], 1):.1f} "
+        "per scored position and worker"
     )
     if bound := summary.get("bias_bound"):
         say(f"Bias: at most {bound:.4f} in L1 per position on average (twice the mass left out)")
     if "audit" in summary:
         violations = sum(case["violations"] for case in summary["audit"])
-        say(
-            f"Audit: {summary['audited_positions']} positions, {violations} violations of the bounds"
-        )
+        say(f"Audit: {summary['audited_positions']} positions, {violations} bound violations")
     say(f"Cut by the length limit: {reasons.get('length', 0)}")
     if errors := reasons.get("error"):
         say(f"Not run: {errors}; see the 'error' field in generations.jsonl")

@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from specfed_mpi.errors import JobEnd
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.runner import Runner
 from specfed_mpi.server.forecast import Cost
@@ -34,7 +35,10 @@ class DraftModel:
             feeds.append(
                 feed._replace(tokens=[min(t, self._card.head_size - 1) for t in feed.tokens])
             )
-        logits = self._runner.logits(feeds)
+        try:
+            logits = self._runner.logits(feeds)
+        except JobEnd as error:
+            raise JobEnd(f"rank 0 (the draft {self._card.name}): {error}") from None
         self.cost.observe(self._runner.rows_computed, time.perf_counter() - began)
         return logits
 

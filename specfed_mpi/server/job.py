@@ -163,7 +163,7 @@ class _Job:
             log.open()
             with (
                 closing(MetricsWriter(folder, {"format_version": FORMAT_VERSION})) as metrics,
-                closing(Progress(total, len(log.earlier))) as progress,
+                closing(Progress(total, len(log.earlier), settings.max_new_tokens)) as progress,
                 heartbeat.demanding(),
             ):
                 attempt = len(manifest["attempts"]) - 1

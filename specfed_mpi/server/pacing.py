@@ -12,7 +12,7 @@ from specfed_mpi.server.sequence import Guess, Sequence
 from specfed_mpi.server.verifiers import Verifier
 
 _MAX_DEPTH = 24
-_SCOUT_SHARE = 0.4  # of the slowest worker's cost, at most
+_SCOUT_SHARE = 0.6  # of the slowest worker's cost, at most
 _CATCH_UP_ROUNDS = 16  # over which the draft's reading of a backlog is expected to pay off
 
 # Each sequence's depth of guesses, and the workers that score them.
@@ -84,10 +84,13 @@ class AdaptivePacer(FixedPacer):
     def _scouts(self, rows: int) -> list[int]:
         seconds = [cost(rows) for cost in self.forecast.workers]
         cheap = [worker for worker, own in enumerate(seconds) if own < _SCOUT_SHARE * max(seconds)]
-        slowest = self.forecast.workers[seconds.index(max(seconds))]
-        has_spare_rows = slowest(2 * rows) < 1.6 * slowest(rows)
-        is_cheap = self.forecast.round_seconds(cheap, rows) < _SCOUT_SHARE * max(seconds)
-        return cheap if has_spare_rows and is_cheap and self.race.has_weight(cheap) else []
+        others = [worker for worker in self._everyone if worker not in cheap]
+        round_seconds = self.forecast.round_seconds
+        has_spare_rows = round_seconds(others, 2 * rows) < 1.6 * round_seconds(others, rows)
+        # Two rounds for one lose what the workers would do side by side, and a round trip.
+        in_turn = round_seconds(cheap, rows) + round_seconds(others, rows)
+        loses_little = in_turn < 1.4 * round_seconds(self._everyone, rows)
+        return cheap if has_spare_rows and loses_little and self.race.has_weight(cheap) else []
 
     def _survivals(self, sequence: Sequence) -> list[float]:
         """For each depth from 0, the chance that all guesses up to it are right."""
@@ -154,7 +157,7 @@ class AdaptivePacer(FixedPacer):
             return
 
     def _extend(self, sequences: list[Sequence], workers: list[int]) -> float:
-        """Adds the guesses that pay in a round of `workers`. Returns the seconds expected for both."""
+        """Adds the guesses that pay in a round of `workers`. Returns the round's expected time."""
         chance_of = self.forecast.chances.of
         survival = dict.fromkeys(sequences, 1.0)  # of the guesses added here
         rows, tokens, spent = len(sequences), float(len(sequences)), 0.0

@@ -86,7 +86,8 @@ def share_out(
     affordable = _cache_tokens(machines, footprints)
     if (settings.cache_tokens or 0) > affordable / _CACHE_SHARE:
         raise InputError(
-            f"--cache-tokens {settings.cache_tokens} does not fit in memory. Use {affordable} or less."
+            f"--cache-tokens {settings.cache_tokens} does not fit in memory. "
+            f"Use {affordable} or less."
         )
     blocks = min(
         blocks_for(settings.cache_tokens or affordable), (batch_size + 1) * blocks_for(context)

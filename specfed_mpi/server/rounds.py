@@ -48,7 +48,7 @@ class Rounds:
     def score(
         self, depths: dict[Sequence, int], workers: list[int], meter: RoundMeter
     ) -> list[int]:
-        """Has `workers` answer up to each sequence's depth of guesses. Returns the rows each ran."""
+        """Has `workers` answer up to each sequence's depth. Returns the rows that each ran."""
         with meter.timing("broadcast_seconds"):
             message, self.released = Round(self.released), []
             asked: list[list[tuple[Sequence, int]]] = [[] for _ in range(self._federation.size)]

@@ -84,7 +84,8 @@ class Link:
         while True:
             self.heartbeat.progress()
             with self._lock:
-                if request.Test():
+                # A collective has several steps, and each test advances only one.
+                if any(request.Test() for _ in range(4)):
                     return
             waited = time.perf_counter() - began
             if waited < 2e-4:

@@ -1,15 +1,14 @@
 """Per-row arithmetic between the matrix products, written so that LLVM vectorises it."""
 
 import numpy as np
-from numba.extending import register_jitable
 
-from specfed_mpi.jit import kernel, parallel_range
+from specfed_mpi.jit import helper, kernel, parallel_range
 from specfed_mpi.models.cpu.matmul import Floats
 
 _f = np.float32
 
 
-@register_jitable(fastmath={"contract"}, inline="never")
+@helper
 def exp(x: np.float32) -> np.float32:
     """e^x within 2 ulp for x in [-87, 87], where it is clamped. libm's does not vectorise."""
     x = _f(-87) if x < _f(-87) else x  # this form keeps NaN
@@ -58,7 +57,7 @@ def gated_silu(halves: Floats) -> Floats:
 
 @kernel()
 def rotate(states: Floats, heads: int, cos: Floats, sin: Floats) -> None:
-    """Rotates the first `heads` of states [rows, all heads, dimension] by cos, sin [rows, dimension]."""
+    """Rotates the first `heads` of [rows, all heads, dimension] by cos, sin [rows, dimension]."""
     half = states.shape[2] // 2
     for row in range(len(states)):
         cosines, sines = cos[row], sin[row]

@@ -67,7 +67,7 @@ def _exponentiate(scores: Floats, scaling: np.float32, softcap: np.float32) -> n
 
 @kernel()
 def _attend_share(
-    share: int,
+    share: np.int64,
     shares: int,
     states: Floats,
     keys: Floats,
@@ -174,15 +174,25 @@ class CpuPages:
 
     def begin(self, batch: Batch) -> None:
         self._writes = batch.slots, np.array(batch.copies, np.int64).reshape(-1, 3)
-        self._reads = np.array(batch.segments, np.int64), batch.table
+        self._segments, self._table = np.array(batch.segments, np.int64), batch.table
         self._threads = numba.get_num_threads()
 
     def attend_arrays(self, layer: Layer, states: Floats) -> Floats:
         """states [rows, query heads, then key heads, then value heads, dimension]"""
         keys, values = self._keys[layer.index], self._values[layer.index]
         _store(keys, values, states, *self._writes)
-        options = float(layer.scaling), layer.window, float(layer.softcap)
-        return _attend(self._threads, states, keys, values, *self._reads, *options)
+        scaling, softcap = float(layer.scaling), float(layer.softcap)
+        return _attend(
+            self._threads,
+            states,
+            keys,
+            values,
+            self._segments,
+            self._table,
+            scaling,
+            layer.window,
+            softcap,
+        )
 
     def attend(
         self, layer: Layer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor

@@ -104,7 +104,7 @@ class _Emitter:
                 build.store(build.fadd(earlier, result), target, align=4)
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def tile_product(
     typing_context: Any,
     storage: Any,

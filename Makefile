@@ -1,0 +1,23 @@
+# Needs only Python 3.11+ and make. ARGS passes flags: make run ARGS='--config jobs/small.toml'
+PYTHON ?= python3
+RANKS ?= 3
+BIN := .venv/bin
+
+.PHONY: setup run test lint
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[mpich,dev]'
+	touch $@
+
+run: setup
+	$(BIN)/mpirun -n $(RANKS) $(BIN)/python -m specfed_mpi.run $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,130 @@
+"""The other ways to run the ensemble: python benchmarks/peers.py PEER DTYPE BATCH [run flags]
+
+A: the plain transformers loop.  B: one drawn model per token.  C: A's loop on llama.cpp.
+D: transformers' assisted generation, for one worker.  Prints one line of JSON.
+A and C sample with our noise, so in float32 they make the very tokens that we do.
+"""
+
+import json
+import random
+import sys
+import time
+
+import psutil
+import torch
+from common import settings_of
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from specfed_mpi.prompts.selection import Selection
+from specfed_mpi.protocols.noise import Stream, exponential
+from specfed_mpi.protocols.types import Place
+
+
+class TransformersModel:
+    def __init__(self, name, dtype):
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).eval()
+
+    def start(self):
+        self.cache, self.read = None, 0
+
+    def probabilities(self, tokens, mask):
+        """tokens and mask are [batch, length], padded on the left."""
+        output = self.model(
+            input_ids=tokens[:, self.read :],
+            attention_mask=None if mask.all() else mask,
+            position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, self.read :],
+            cache=self.cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self.cache, self.read = output.cache, tokens.shape[1]
+        return output.logits[:, -1].float().softmax(-1)
+
+    def keep(self, rows):
+        if self.cache is not None:
+            self.cache.batch_select_indices(rows)
+
+
+def ensemble_loop(models, batch, settings, end, draws_one_model):
+    """batch: (index, prompt tokens). Yields each step's tokens by index; finished rows leave."""
+    indices, width = [index for index, _ in batch], max(len(prompt) for _, prompt in batch)
+    tokens = torch.tensor([[end] * (width - len(prompt)) + prompt for _, prompt in batch])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for _, prompt in batch])
+    for model in models:
+        model.start()
+    for position in range(settings.max_new_tokens):
+        if draws_one_model:
+            p = random.choices(models, settings.weights)[0].probabilities(tokens, mask)
+        else:
+            p = sum(
+                w * m.probabilities(tokens, mask)
+                for w, m in zip(settings.weights, models, strict=True)
+            )
+        places = [Place(index, 0, position) for index in indices]
+        chosen = (
+            p / exponential(settings.seed, places, Stream.RACE, torch.arange(p.shape[1]))
+        ).argmax(-1)
+        yield dict(zip(indices, ([token] for token in chosen.tolist()), strict=True))
+        rows = (chosen != end).nonzero()[:, 0]
+        if not len(rows):
+            return
+        tokens = torch.cat([tokens, chosen[:, None]], 1)[rows]
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)[rows]
+        if len(rows) < len(indices):
+            indices = [indices[row] for row in rows]
+            for model in models:
+                model.keep(rows)
+
+
+def assisted(models, batch, settings):
+    ((index, prompt),), (worker, draft) = batch, models
+    output = worker.model.generate(
+        torch.tensor([prompt]),
+        assistant_model=draft.model,
+        do_sample=True,
+        top_k=0,
+        max_new_tokens=settings.max_new_tokens,
+    )
+    yield {index: output[0, len(prompt) :].tolist()}
+
+
+@torch.inference_mode()
+def main(peer, dtype, batch_size, *flags):
+    settings, batch_size = settings_of(list(flags)), int(batch_size)
+    random.seed(settings.seed)
+    torch.manual_seed(settings.seed)
+    tokenizer = AutoTokenizer.from_pretrained(settings.workers[0])
+    if peer == "C":
+        from llama_peer import LlamaCppModel as Model
+    else:
+        Model = TransformersModel
+    models = [Model(name, dtype) for name in settings.workers + [settings.draft] * (peer == "D")]
+
+    def steps(batch):
+        if peer == "D":
+            return assisted(models, batch, settings)
+        return ensemble_loop(models, batch, settings, tokenizer.eos_token_id, peer == "B")
+
+    def encode(prompt):
+        return tokenizer.apply_chat_template(prompt.messages(None), add_generation_prompt=True)[
+            "input_ids"
+        ]
+
+    selection = Selection(settings)
+    if settings.max_new_tokens > 1:  # untimed, to page the weights in; not when timing the start
+        for model in models:
+            model.start()
+            model.probabilities(torch.tensor([[5, 6]]), torch.ones(1, 2, dtype=torch.int64))
+    began, outputs = time.perf_counter(), {}
+    prompts = sorted(((p.index, encode(p)) for p in selection), key=lambda pair: len(pair[1]))
+    for start in range(0, len(prompts), batch_size):
+        for step in steps(prompts[start : start + batch_size]):
+            for index, tokens in step.items():
+                outputs.setdefault(index, []).extend(tokens)
+    speed = sum(map(len, outputs.values())) / (time.perf_counter() - began)
+    since_start = time.time() - psutil.Process().create_time()
+    print(json.dumps({"speed": speed, "outputs": outputs, "since_start": since_start}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

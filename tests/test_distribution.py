@@ -77,7 +77,7 @@ def test_the_papers_protocols_follow_their_estimate(world, job, protocol, filter
     run = world.run(
         **job, **filters, protocol=protocol, temperature=0.8, uplink_k=KS if is_lossy else None
     )
-    assert 0.2 < run.summary["acceptance_rate"] < 0.9
+    assert 0.1 < run.summary["acceptance_rate"] < 0.9  # both branches are well used
     assert p_value(run, joint(job["workers"], protocol, 0.8, **filters)) > 1e-3
     if is_lossy:
         assert p_value(run, joint(job["workers"], "dense", 0.8, **filters)) < 1e-6

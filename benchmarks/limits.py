@@ -1,0 +1,59 @@
+"""What this machine can do at best, and a worker's forward pass against that."""
+
+import json
+import statistics
+import time
+
+import numpy as np
+import torch
+from common import LARGE
+
+from specfed_mpi.machine import this_machine
+from specfed_mpi.models.cpu.matmul import PackedMatrix
+from specfed_mpi.models.loading import LocalModel, use_threads
+from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.vocabulary import Vocabulary
+
+
+def seconds(function, *arguments, pick=min):
+    times = []
+    for _ in range(9):
+        began = time.perf_counter()
+        function(*arguments)
+        times.append(time.perf_counter() - began)
+    return pick(times)
+
+
+def limits():
+    """The best of torch and our kernel in each case."""
+    weight, inputs = torch.randn(8192, 2048), torch.randn(384, 2048)
+    packed, operations = PackedMatrix([weight.bfloat16()]), 2 * 384 * weight.numel() / 1e9
+    large = torch.ones(2**16, 4096)
+    streamed = PackedMatrix([large])
+    reading = min(seconds(torch.sum, large), seconds(streamed, np.ones((1, 4096), np.float32)))
+    in_torch = min(seconds(torch.mm, inputs, weight.T), seconds(torch.mm, weight, inputs.T))
+    return {
+        "memory GB/s": large.nbytes / 1e9 / reading,
+        "float32 GFLOP/s": operations / min(in_torch, seconds(packed, inputs.numpy())),
+        "float32 GFLOP/s, torch alone": operations / in_torch,
+        "bfloat16 GFLOP/s": operations / seconds(torch.mm, inputs.bfloat16(), weight.bfloat16().T),
+    }
+
+
+def forward_passes():
+    model = LocalModel(LARGE)
+    model.fetch()
+    runner = model.load(Vocabulary([model.card]).worker_view(0), blocks=8)
+    runner.cache.admit(0, list(range(100, 164)))
+    return {
+        f"1.7B ms for {rows} tokens": 1000
+        * seconds(runner.logits, [Feed(0, 0, [5] * rows, rows)], pick=statistics.median)
+        for rows in (1, 4, 8, 16)
+    }
+
+
+if __name__ == "__main__":
+    use_threads(this_machine().cores)
+    print(
+        json.dumps({name: round(value, 1) for name, value in (limits() | forward_passes()).items()})
+    )

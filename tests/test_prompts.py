@@ -103,6 +103,11 @@ def test_any_text_survives_a_table(texts, delimiter):
         assert contents(Selection(Settings(prompts=str(path)))) == texts
 
 
+def test_a_space_after_each_separator(read):
+    (prompt,) = read("p.csv", 'id, prompt, answer\n1, "a, b", c\n', reference_field="answer")
+    assert (prompt.content, prompt.reference) == ("a, b", "c")
+
+
 def test_parquet(read):
     out = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), out)

@@ -155,6 +155,8 @@ class InputFile:
             chain(first, (line for _, line in lines)),
             delimiter=delimiter,
             strict=True,
+            # A header typed as "a, b" shows that the space belongs to the separator.
+            skipinitialspace=0 < header.count(delimiter) == header.count(delimiter + " "),
             quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
         )
         line = start

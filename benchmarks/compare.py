@@ -44,10 +44,11 @@ def peer(flags, name, dtype, batch_size):
     return script("peers.py", name, dtype, batch_size, *flags)["speed"]
 
 
-def contest(title, entrants, repeats, once=()):
+def contest(options, title, entrants, once=()):
     """The first entrant is ours. Those in `once` are too slow to repeat, and far behind."""
+    entrants = {name: run for name, run in entrants.items() if name not in options.skip}
     speeds = {name: [] for name in entrants}
-    for repeat in range(repeats):
+    for repeat in range(options.repeats):
         for name, run in entrants.items():
             if not repeat or name not in once:
                 speeds[name].append(run())
@@ -71,18 +72,16 @@ def batch(options, name):
         f"B, {options.dtype}": partial(peer, flags, "B", options.dtype, options.peer_batch),
         "A in float32": partial(peer, flags, "A", "float32", 32),
     }
-    if options.llama_cpp:
-        entrants["C"] = partial(peer, flags, "C", "float16", 1)
-    contest(f"{name}, 32 prompts", entrants, options.repeats, once=("A in float32", "C"))
+    entrants["C"] = partial(peer, flags, "C", "float16", 1)
+    contest(options, f"{name}, 32 prompts", entrants, once=("A in float32", "C"))
 
 
 def single(options, name):
     flags = [*workload(options.data, name, 4), "--batch-size", "1"]
     entrants = {"ours": partial(ours, flags)}
     entrants |= {letter: partial(peer, flags, letter, options.dtype, 1) for letter in "AB"}
-    if options.llama_cpp:
-        entrants["C"] = partial(peer, flags, "C", "float16", 1)
-    contest(f"{name}, one sequence at a time", entrants, options.repeats)
+    entrants["C"] = partial(peer, flags, "C", "float16", 1)
+    contest(options, f"{name}, one sequence at a time", entrants)
 
 
 def one_worker(options, name):
@@ -96,7 +95,7 @@ def one_worker(options, name):
         SMALL,
     ]
     entrants = {"ours": partial(ours, flags), "D": partial(peer, flags, "D", options.dtype, 1)}
-    contest(f"{name}, one worker, one sequence at a time", entrants, options.repeats)
+    contest(options, f"{name}, one worker, one sequence at a time", entrants)
 
 
 def auto(options, name):
@@ -109,7 +108,7 @@ def auto(options, name):
         entrants |= {
             f"{flag} {value}": partial(ours, flags, flag, value) for flag, value in choices
         }
-        contest(f"{name}, {prompts} prompts {' '.join(base)}", entrants, options.repeats)
+        contest(options, f"{name}, {prompts} prompts {' '.join(base)}", entrants)
 
 
 def needed_operations(flags, out):
@@ -138,9 +137,10 @@ def large(options, name):
     rate = needed_operations(flags, out) / 1e9 / summary_of(out)["generation_seconds"]
     entrants = {"ours": partial(speed_of, out), "A": partial(peer, flags, "A", options.dtype, 64)}
     contest(
+        options,
         f"{name}, 128 prompts: {rate:.0f} needed GFLOP/s, {rate / limit:.0%} of {limit:.0f}",
         entrants,
-        1,
+        once=entrants,
     )
 
 
@@ -177,7 +177,7 @@ def slow_link(options, name):
             *("--gamma", "0", "--max-new-tokens", "3"),
         ),
     }
-    contest(f"{name}, 1 Mbit/s per worker, batch 16", entrants, options.repeats, once=("dense",))
+    contest(options, f"{name}, 1 Mbit/s per worker, batch 16", entrants, once=("dense",))
 
 
 def start(options, name):
@@ -202,7 +202,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", default=["wmt14", "gsm8k"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peer-batch", type=int, default=32, help="for A and B")
-    parser.add_argument("--no-llama-cpp", dest="llama_cpp", action="store_false")
+    parser.add_argument("--skip", nargs="+", default=[], help="entrants, such as C")
     options = parser.parse_args()
     limits = script("limits.py")
     print(limits, flush=True)

@@ -52,5 +52,6 @@ def data_set_rows(name: str, settings: Settings) -> Iterator[Row]:
         for path in data:
             yield from InputFile(Path(path), settings.encoding, 0, settings.quoting == "on").rows()
     else:
-        for number, row in enumerate(data, 1):
+        batches = data.with_format("arrow").iter(1024)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield Row(f"{name}, row {number}", row)

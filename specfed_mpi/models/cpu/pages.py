@@ -52,7 +52,8 @@ def _exponentiate(scores: Floats, scaling: np.float32, softcap: np.float32) -> n
         scores[index] *= scaling
     if softcap:
         for index in range(len(scores)):
-            scores[index] = np.tanh(scores[index] / softcap) * softcap
+            doubled = exp(np.float32(2) * scores[index] / softcap)  # libm's tanh does not vectorise
+            scores[index] = softcap * (doubled - np.float32(1)) / (doubled + np.float32(1))
     # The maximum is taken on the bits, reordered to sort as the floats do, which vectorises.
     bits, top = scores.view(np.int32), np.int32(-(2**31))
     for index in range(len(bits)):

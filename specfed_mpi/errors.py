@@ -27,11 +27,16 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def printable(text: str) -> str:
+    """Escapes control characters, so that text from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def exit_code_of(command: Callable[[], None]) -> int:
     """The error boundary of the commands that run without MPI."""
     try:
         command()
     except (JobEnd, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return getattr(error, "exit_code", JobEnd.exit_code)
     return 0

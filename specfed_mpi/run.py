@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 
-from specfed_mpi.errors import InputError, JobEnd, Stopped
+from specfed_mpi.errors import InputError, JobEnd, Stopped, printable
 from specfed_mpi.launch import check_world, launcher_rank
 from specfed_mpi.signals import StopSignal
 
@@ -77,7 +77,7 @@ def main(arguments: list[str]) -> int:
         exit_code = error.exit_code
         if link.size > 1 or launcher_rank() == 0:
             prefix = "" if isinstance(error, Stopped) else "error: "
-            print(f"{prefix}{error}", file=sys.stderr, flush=True)
+            print(printable(f"{prefix}{error}"), file=sys.stderr, flush=True)
     except Exception:
         link.abort(f"rank {link.rank} on {link.host} failed:\n{traceback.format_exc()}")
     link.close(exit_code)

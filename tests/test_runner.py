@@ -13,11 +13,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specfed_mpi.errors import InputError
 from specfed_mpi.models import runner as runner_module
 from specfed_mpi.models.attention import TorchPages
 from specfed_mpi.models.card import MODEL_TYPES
 from specfed_mpi.models.cpu.matmul import PackedMatrix
-from specfed_mpi.models.loading import LocalModel
+from specfed_mpi.models.loading import LocalModel, choose_device
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
 
@@ -117,6 +118,25 @@ def test_a_peft_adapter(tmp_path, targets):
     exercise(
         load(str(tmp_path / "adapter")), lambda t: model(torch.tensor([t])).logits[0], rounds=3
     )
+
+
+def test_an_adapter_whose_weights_do_not_fit_is_refused(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModel
+
+    headless = AutoModel.from_pretrained(tiny.save(tmp_path / "base", tiny.build()))
+    get_peft_model(headless, LoraConfig()).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(InputError, match="missing adapter keys"):
+        load(str(tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize(("visible", "wanted"), [(1, 0), (4, 2)])
+def test_a_rank_takes_its_own_gpu_whether_it_sees_one_or_all(monkeypatch, visible, wanted):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setenv("SLURM_LOCALID", "2")
+    assert choose_device("cuda") == torch.device("cuda", wanted)
+    with pytest.raises(InputError, match=f"sees {visible} GPUs"):
+        choose_device("cuda:4")
 
 
 def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):

@@ -95,6 +95,11 @@ class Selection:
                 end += self._spool.write(_ENCODER.encode(vars(prompt)).encode() + b"\n")
             except UnicodeEncodeError:
                 raise InputError(f"{row.place} holds half of a Unicode surrogate pair.") from None
+            except OSError as error:
+                raise InputError(
+                    f"Cannot keep the prompts in {tempfile.gettempdir()}: {error.strerror}. "
+                    "Set TMPDIR to a folder with more room."
+                ) from None
         self._offsets = np.frombuffer(offsets, np.int64)
         if settings.shuffle is not None:
             self._offsets = self._offsets[_shuffled(len(offsets), settings.shuffle)]

@@ -64,10 +64,11 @@ def _refuse_foreign(folder: Path, may_hold_shards: bool) -> None:
 
 
 @contextmanager
-def claimed(folder: Path, may_hold_shards: bool = False) -> Iterator[None]:
+def claimed(folder: Path, may_hold_shards: bool = False, is_ours: bool = False) -> Iterator[None]:
     """The kernel drops the lock when a job dies, so there is never one to clear by hand."""
     with _claiming(folder):
         _refuse_foreign(folder, may_hold_shards)
+        is_ours = is_ours or not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / LOCK).open("ab")
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -75,7 +76,7 @@ def claimed(folder: Path, may_hold_shards: bool = False) -> Iterator[None]:
         try:
             yield
         finally:
-            if os.listdir(folder) == [LOCK]:  # a refused job leaves nothing behind
+            if is_ours and os.listdir(folder) == [LOCK]:  # a refused job leaves nothing behind
                 with suppress(OSError):
                     (folder / LOCK).unlink()
                     folder.rmdir()
@@ -118,7 +119,8 @@ def begin(folder: Path, manifest: Manifest) -> None:
 def finish(folder: Path, manifest: Manifest, sources: list[tuple[Path, int]]) -> dict[str, Any]:
     """Every step can be repeated after a crash. The summary comes last, and marks the run done."""
     write_in_order([source for source, _ in sources], folder)
-    merge_metrics(sources, folder, manifest)
+    latest = {name: manifest["attempts"][-1][name] for name in ("hosts", "versions")}
+    merge_metrics(sources, folder, manifest | latest)
     summary = summaries.summarize(folder, manifest)
     write_json(folder / summaries.FILE_NAME, summary)
     return summary

@@ -80,24 +80,24 @@ def round_time(runs: list[Run]) -> Figure:
     for stage, seconds in pd.DataFrame(map(tables.stage_seconds, runs)).items():
         axes.barh(range(len(runs)), 1000 * seconds / tokens, left=left, label=stage)
         left += 1000 * seconds / tokens
-    axes.set_xlabel("ms per token")
+    axes.set(xlabel="ms per token", xlim=(0, 1.05 * max(*left, 1e-3)))
     return _legend(figure, 4)
 
 
 def workers(runs: list[Run]) -> Figure:
     """Each worker's compute, and the share of the waiting during which it was the slowest."""
-    table = tables.worker_table(runs)
-    names = [
-        f"{label + ', ' if len(runs) > 1 else ''}rank {row['rank']}: {Path(row['model']).name}"
-        for label, row in table.iterrows()
-    ]
-    figure, panels = _bar_panels(names, 2)
+    figure, panels = _bar_panels([run.label for run in runs], 2)
+    colors: dict[str, str] = {}
     for axes, column in zip(panels, ["compute (s)", "share of the wait as slowest"], strict=True):
-        axes.barh(
-            range(len(table)), table[column], color=[f"C{rank - 1}" for rank in table["rank"]]
-        )
+        for row, run in enumerate(runs):
+            left = 0.0
+            for _, worker in tables.worker_table([run]).fillna(0).iterrows():
+                name = _plain(f"rank {worker['rank']}: {Path(worker['model']).name}", 40)
+                color = colors.setdefault(name, f"C{len(colors)}")
+                axes.barh(row, worker[column], left=left, color=color, label=name)
+                left += worker[column]
         axes.set_xlabel(column)
-    return figure
+    return _legend(figure, 2)
 
 
 def acceptance(runs: list[Run]) -> Figure:
@@ -112,6 +112,8 @@ def acceptance(runs: list[Run]) -> Figure:
         if len(gains := tables.tokens_per_round(run)):
             per_round.ecdf(gains, compress=True, **style)
     by_place.set(xlabel="draft position", ylabel="acceptance", ylim=(0, 1.05))
+    if not any(run.summary["acceptance_rate"] is not None for run in runs):
+        by_place.set(title="nothing was drafted", xlim=(1, 4))
     by_place.xaxis.get_major_locator().set_params(integer=True)
     per_round.set(xlabel="tokens per sequence in a round", ylabel="share of rounds, cumulative")
     return _legend(figure)

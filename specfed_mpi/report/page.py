@@ -10,6 +10,7 @@ import jinja2
 import matplotlib
 import pandas as pd
 
+from specfed_mpi.errors import printable
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.report import figures
 from specfed_mpi.report.runs import Run
@@ -36,10 +37,6 @@ def formatted(table: pd.DataFrame) -> pd.DataFrame:
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
     return table.map(cell).rename(index=printable).rename_axis(None)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _samples(run: Run) -> Iterator[dict[str, Any]]:

@@ -19,6 +19,7 @@ from specfed_mpi.records.manifest import Manifest, checked, read_manifest
 from specfed_mpi.records.schema import TABLES
 
 Result = TypeVar("Result")
+_LABEL_LENGTH = 40
 _GENERATION_COLUMNS = ["index", "sample", "prompt", "text", "token_ids", "finish_reason"]
 
 
@@ -106,39 +107,44 @@ def load_run(path: str | Path) -> Run:
     return Run(folder, manifest, folder.resolve().name)
 
 
-def _shown(name: str, value: Any) -> str:
-    values = value if isinstance(value, list) else [value]
+def shown_setting(run: Run, name: str) -> str:
+    """A setting's value as short text; empty if it is off."""
+    value = run.settings[name]
+    values = value if isinstance(value, list) else [] if value is None else [value]
     if name in ("workers", "draft", "prompts", "protocol"):
-        values = [Path(str(item)).name for item in values]
+        values = [Path(item).name for item in values]
     if name in ("uplink_k", "device", "dtype") and len(set(values)) == 1:
         values = values[:1]
     text = ",".join(f"{item:.3g}" if isinstance(item, float) else str(item) for item in values)
-    text = text if len(text) <= 48 else text[:47] + "…"
-    return text if name == "protocol" else f"{name.replace('_', '-')}={text}"
+    return text if len(text) <= 48 else text[:47] + "…"
+
+
+def differing_settings(runs: list[Run]) -> list[str]:
+    """The most telling first."""
+    names = dict.fromkeys(["protocol", "uplink_k", "workers", "temperature", *runs[0].settings])
+    return [n for n in names if n != "out" and len({shown_setting(run, n) for run in runs}) > 1]
+
+
+def _label(run: Run, names: list[str]) -> str:
+    values = {name: value for name in names if (value := shown_setting(run, name))}
+    return " ".join(
+        value if name == "protocol" else f"{name.replace('_', '-')}={value}"
+        for name, value in values.items()
+    )
 
 
 def load_runs(paths: Iterable[str | Path]) -> list[Run]:
     """Opens several runs, and labels each by the settings in which they differ."""
     runs = [load_run(path) for path in paths]
-
-    def differs(name: str, among: list[Run]) -> bool:
-        return len({_shown(name, run.settings[name]) for run in among}) > 1
-
-    names = [name for name in runs[0].settings if name != "out" and differs(name, runs)]
+    names = differing_settings(runs)
+    # While labels are long, drop the settings that the others make unnecessary.
+    for name in names[::-1]:
+        labels, fewer = {_label(run, names) for run in runs}, [n for n in names if n != name]
+        is_needed = len({_label(run, fewer) for run in runs}) < len(labels)
+        if max(map(len, labels)) > _LABEL_LENGTH and not is_needed:
+            names = fewer
     for run in runs:
-        own = names
-        # A default that only follows from another difference would lengthen every label.
-        for cause, effects in [
-            ("protocol", ("temperature_on", "reach", "gamma")),
-            ("workers", ("weights", "draft", "reach")),
-        ]:
-            alike = [other for other in runs if other.settings[cause] == run.settings[cause]]
-            own = [name for name in own if name not in effects or differs(name, alike)]
-        own = sorted(own, key=lambda name: name != "protocol")
-        shown = [
-            _shown(name, run.settings[name]) for name in own if run.settings[name] not in (None, [])
-        ]
-        run.label = " ".join(shown) or run.label
+        run.label = _label(run, names) or run.label
     if len({run.label for run in runs}) < len(runs):
         for number, run in enumerate(runs, 1):
             run.label = f"{number}: {run.label}"

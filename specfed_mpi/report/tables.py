@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from specfed_mpi.records.folder import is_finished
-from specfed_mpi.report.runs import Run
+from specfed_mpi.report.runs import Run, differing_settings, shown_setting
 
 STAGES = {
     "draft_seconds": "drafting",
@@ -35,6 +35,13 @@ def tokens_per_round(run: Run) -> Any:
     """Per sequence, in each round that added tokens; a scouts' round usually adds none."""
     rounds = run.rounds[run.rounds["committed_tokens"] > 0]
     return rounds["committed_tokens"] / rounds["batch_size"]
+
+
+def settings_table(runs: list[Run]) -> pd.DataFrame:
+    """Every setting in which the runs differ."""
+    names = differing_settings(runs)
+    rows = [{name: shown_setting(run, name) or None for name in names} for run in runs]
+    return pd.DataFrame(rows, index=[run.label for run in runs])
 
 
 def speed_table(runs: list[Run]) -> pd.DataFrame:

@@ -45,7 +45,7 @@ def run_job(settings: Settings, link: Link, stop: StopSignal) -> None:
         folders.check_shard_parent(out)
         folder = out / f"shard-{settings.shard_of[0]}"
     try:
-        with folders.claimed(folder):
+        with folders.claimed(folder, is_ours=not settings.out):
             _Job(settings, Federation(link, stop), selection, folder).run()
     except Stopped:
         raise Stopped(

@@ -1,0 +1,52 @@
+"""How cores and memory are shared, and what the server learns of costs."""
+
+import pytest
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.machine import Machine
+from specfed_mpi.models.cache import BLOCK
+from specfed_mpi.models.loading import Footprint
+from specfed_mpi.server.forecast import Cost
+from specfed_mpi.server.resources import share_out
+from specfed_mpi.settings import Settings
+
+GB = 10**9
+
+
+def machine(cpus, host="a", granted=None, limit=None):
+    return Machine(host, frozenset(cpus), len(cpus), granted, None, 100 * GB, limit, GB)
+
+
+def share(*machines):
+    model = Footprint("", "float32", 4 * GB, 10**6, None, 0)
+    return share_out(Settings(), list(machines), [None, model, model], context=10**6)
+
+
+@pytest.mark.parametrize(
+    ("machines", "turns", "threads"),
+    [
+        ([machine(range(8))] * 3, [[0, 1]], [8, 8, 8]),
+        ([machine(range(n, n + 4)) for n in (0, 4, 8)], [[0], [1]], [4, 4, 4]),
+        ([machine(range(8), host) for host in "abc"], [[0], [1]], [8, 8, 8]),
+        ([machine(range(64), granted=4)] * 3, [[0, 1]], [12, 12, 12]),
+    ],
+    ids=["unbound", "bound", "three hosts", "granted but unbound"],
+)
+def test_workers_take_turns_only_on_shared_cores(machines, turns, threads):
+    resources = share(*machines)
+    assert (resources.turns, resources.threads) == (turns, threads)
+
+
+def test_a_control_group_limits_the_cache_and_the_models():
+    cache_bytes = share(*[machine([0], limit=20 * GB)] * 3).blocks * BLOCK * 2 * 10**6
+    assert 4 * GB < cache_bytes < (20 - 3 - 8) * GB
+    with pytest.raises(InputError, match=r"need 8\.6 GB, and 7\.0 GB is free"):
+        share(*[machine([0], limit=10 * GB)] * 3)
+
+
+@pytest.mark.parametrize(("floor", "slope"), [(0.02, 0.0001), (0.5, 0.2)])
+def test_costs_are_learnt_from_a_wrong_start(floor, slope):
+    cost = Cost(3 * GB, is_gpu=False)
+    for rows in [2000, 1, 1, 2] * 15:
+        cost.observe(rows, max(floor, slope * rows))
+    assert (cost(1), cost(2000)) == pytest.approx((floor, slope * 2000), rel=0.25)

@@ -11,14 +11,16 @@ from specfed_mpi import run
 run.prepare_environment()
 from specfed_mpi.models import cache, loading
 from specfed_mpi.models.cpu import llama
-from specfed_mpi.server import pacing, resources
+from specfed_mpi.server import guesser, pacing, resources
 {}
 sys.exit(run.main(sys.argv[1:]))
 """
 NO_SHARING = "cache.BlockCache.share_prefix = lambda *_: None"
-NO_TURNS = "resources._turns = lambda *_: [[0], [1]]; resources._threads = lambda m, _: m.cores // 2"
+NO_TURNS = (
+    "resources._turns = lambda *_: [[0], [1]]; resources._threads = lambda m, _: m.cores // 2"
+)
 NO_SCOUTS = "pacing.AdaptivePacer._scouts = lambda *_: []"
-NO_NGRAMS = "pacing.ngram_guess = lambda *_: None"
+NO_NGRAMS = "guesser.ngram_guess = lambda *_: None"
 NO_SHORT_ROUTE = "llama.fits = lambda _: False"
 NO_EIGHT_BITS = "load = loading.LocalModel.load; loading.LocalModel.load = lambda *a: load(*a[:4])"
 

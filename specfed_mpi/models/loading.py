@@ -149,7 +149,9 @@ def _merge_adapter(model: Any, folder: str, dtype: torch.dtype) -> Any:
     # Merging into a tied matrix would change the embedding and the head at once.
     head.weight = torch.nn.Parameter(head.weight.clone())
     # By default PEFT only warns of weights that do not fit, and then runs the base model.
-    adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu", strict_adapter_check="error")
+    adapted = PeftModel.from_pretrained(
+        model, folder, torch_device="cpu", strict_adapter_check="error"
+    )
     model = adapted.merge_and_unload()
     for parameter in model.parameters():  # rotary frequencies are buffers, and stay float32
         parameter.data = parameter.data.to(dtype)

@@ -17,7 +17,9 @@ from specfed_mpi.server.console import say, show_first_prompt
 from specfed_mpi.server.drafter import DraftModel
 from specfed_mpi.server.federation import Federation
 from specfed_mpi.server.forecast import Cost, Forecast
-from specfed_mpi.server.pacing import AdaptivePacer, FixedPacer
+from specfed_mpi.server.guesser import Guesser
+from specfed_mpi.server.loop import RoundLoop
+from specfed_mpi.server.pacing import AdaptivePacer, FixedPacer, Pacer
 from specfed_mpi.server.protocol import ExactProtocol, PaperProtocol
 from specfed_mpi.server.resources import share_out
 from specfed_mpi.server.rounds import Rounds
@@ -33,12 +35,8 @@ class Ensemble:
         cards: list[Card],
         draft: LocalModel | None,
     ) -> None:
-        self._settings, self._federation, self._cards, self._draft = (
-            settings,
-            federation,
-            cards,
-            draft,
-        )
+        self._settings, self._federation = settings, federation
+        self._cards, self._draft = cards, draft
         self._vocabulary = Vocabulary(cards)
         self._draft_view = self._vocabulary.draft_view(draft.card) if draft else None
         self._all_cards = [*cards, draft.card] if draft else cards
@@ -80,6 +78,7 @@ class Ensemble:
         )
         self._footprints += [footprint for footprint, _ in replies]
         self.machines: list[Machine] = [this_machine(), *(machine for _, machine in replies)]
+        # The draft's own prompt can be longer than the workers', so twice is a sequence's most.
         context = 2 * max(card.context for card in self._all_cards)
         self.resources = share_out(settings, self.machines, self._footprints, context)
         models = [
@@ -96,7 +95,7 @@ class Ensemble:
             **self._protocol.description(),
         }
 
-    def load(self) -> tuple[FixedPacer, Rounds]:
+    def load(self) -> RoundLoop:
         settings, resources = self._settings, self.resources
         costs = [Cost(f.weight_bytes, bool(f.gpu)) for f in self._footprints if f]
         drafts: list[DraftModel] = []
@@ -124,12 +123,14 @@ class Ensemble:
             for worker in range(len(self._cards))
         ]
         self._federation.call("load", [(assignment,) for assignment in assignments], load_draft)
-        draft = drafts[0] if drafts else None
-        protocol = self._protocol
-        parts = protocol.verifier(draft), draft, Forecast(costs, resources.turns)
-        ngram_ids = self._vocabulary.members if settings.is_exact else None
-        rounds = Rounds(self._federation, self._wire, protocol.decode)
+        draft, protocol = drafts[0] if drafts else None, self._protocol
+        forecast = Forecast(costs, resources.turns)
+        guesser = Guesser(protocol.verifier(draft), draft, forecast, self._vocabulary.members)
+        pacer: Pacer
         if isinstance(settings.gamma, int):
-            return FixedPacer(settings.gamma, *parts, ngram_ids), rounds
-        assert isinstance(protocol, ExactProtocol)
-        return AdaptivePacer(0, *parts, ngram_ids, protocol.race), rounds
+            pacer = FixedPacer(guesser, settings.gamma)
+        else:
+            assert isinstance(protocol, ExactProtocol)
+            pacer = AdaptivePacer(guesser, protocol.race)
+        rounds = Rounds(self._federation, self._wire, protocol.decode)
+        return RoundLoop(pacer, guesser, rounds, resources, self._federation.stop)

@@ -75,6 +75,7 @@ class Cost:
 class Forecast:
     def __init__(self, workers: list[Cost], turns: list[list[int]]) -> None:
         self.chances, self.workers, self._turns = Chances(), workers, turns
+        self.everyone = list(range(len(workers)))
         self.link = Cost(0, is_gpu=True)
 
     def critical_path(self, seconds: list[float]) -> float:

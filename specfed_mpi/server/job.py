@@ -27,6 +27,7 @@ from specfed_mpi.records.metrics import MetricsWriter
 from specfed_mpi.records.schema import FORMAT_VERSION
 from specfed_mpi.server.console import Progress, say, show_summary
 from specfed_mpi.server.federation import Federation
+from specfed_mpi.server.recorder import Recorder
 from specfed_mpi.settings import EXACT_SPEED_SETTINGS, SPEED_SETTINGS, Settings
 from specfed_mpi.signals import StopSignal
 from specfed_mpi.transport.link import Link
@@ -125,12 +126,8 @@ class _Job:
         }
 
     def run(self) -> None:
-        settings, selection, folder, earlier = (
-            self._settings,
-            self._selection,
-            self._folder,
-            self._earlier,
-        )
+        settings, selection = self._settings, self._selection
+        folder, earlier = self._folder, self._earlier
         if earlier:
             self._check_resumable(earlier)
         log, total = GenerationLog(folder), len(selection) * settings.samples
@@ -151,26 +148,20 @@ class _Job:
                 say(f"{folder} is already finished.")
                 return
             say(f"Resuming: {len(log.earlier)} of {total} samples are done.")
-        from specfed_mpi.server.admission import Admission
-        from specfed_mpi.server.loop import RoundLoop
-        from specfed_mpi.server.recorder import Recorder
-
-        pacer, rounds = ensemble.load()
+        loop = ensemble.load()
         manifest["attempts"] = [*(earlier["attempts"] if earlier else []), self._attempt(ensemble)]
-        resources, heartbeat = ensemble.resources, self._federation.link.heartbeat
         with folders.writing(folder):
             folders.begin(folder, manifest)
             log.open()
             with (
                 closing(MetricsWriter(folder, {"format_version": FORMAT_VERSION})) as metrics,
                 closing(Progress(total, len(log.earlier), settings.max_new_tokens)) as progress,
-                heartbeat.demanding(),
+                self._federation.link.heartbeat.demanding(),
             ):
                 attempt = len(manifest["attempts"]) - 1
                 recorder = Recorder(log, metrics, progress, attempt, len(settings.workers))
                 waiting = maker.sequences(self._watched_prompts(), log.earlier, recorder.errors)
-                admission = Admission(waiting, resources.batch_size, resources.blocks)
-                RoundLoop(admission, pacer, rounds, recorder, self._federation.stop).run()
+                loop.run(waiting, recorder)
             summary = folders.finish(folder, manifest, [(folder, 0)])
         show_summary(folder, summary)
 

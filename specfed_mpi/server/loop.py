@@ -1,12 +1,15 @@
 """The round loop, for every protocol: draft, score, verify, record."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from specfed_mpi.server.admission import Admission
-from specfed_mpi.server.pacing import FixedPacer
+from specfed_mpi.server.guesser import Guesser
+from specfed_mpi.server.pacing import Pacer
 from specfed_mpi.server.recorder import Recorder
+from specfed_mpi.server.resources import Resources
 from specfed_mpi.server.rounds import RoundMeter, Rounds
 from specfed_mpi.server.sequence import Sequence
 from specfed_mpi.signals import StopSignal
@@ -14,14 +17,15 @@ from specfed_mpi.signals import StopSignal
 
 @dataclass
 class RoundLoop:
-    admission: Admission
-    pacer: FixedPacer
+    pacer: Pacer
+    guesser: Guesser
     rounds: Rounds
-    recorder: Recorder
+    resources: Resources
     stop: StopSignal
 
-    def run(self) -> None:
-        self._began = time.perf_counter()
+    def run(self, waiting: Iterator[Sequence], recorder: Recorder) -> None:
+        self._began, self.recorder = time.perf_counter(), recorder
+        self.admission = Admission(waiting, self.resources.batch_size, self.resources.blocks)
         self.admission.refill()
         while self.admission.active:
             self._cycle()
@@ -30,7 +34,7 @@ class RoundLoop:
     def _cycle(self) -> None:
         plans = self.pacer.plans(list(self.admission.active))
         while True:
-            meter = RoundMeter(len(self.pacer.forecast.workers))
+            meter = RoundMeter(len(self.guesser.forecast.workers))
             with meter.timing("draft_seconds"):
                 plan = next(plans, None)
             if plan is None:
@@ -48,7 +52,7 @@ class RoundLoop:
             self.recorder.round(meter.row)
 
     def _score(self, depths: dict[Sequence, int], workers: list[int], meter: RoundMeter) -> None:
-        forecast, row = self.pacer.forecast, meter.row
+        forecast, row = self.guesser.forecast, meter.row
         rows = self.rounds.score(depths, workers, meter)
         for cost, count, seconds in zip(
             forecast.workers, rows, row["compute_seconds"], strict=True
@@ -67,13 +71,13 @@ class RoundLoop:
             sequence.accepted_run = 0
         ask_again = partial(self.rounds.ask_again, meter=meter)
         while sequences := [sequence for sequence in sequences if sequence.is_answered]:
-            for sequence, (token, metrics) in self.pacer.verifier.decide(
+            for sequence, (token, metrics) in self.guesser.verifier.decide(
                 sequences, ask_again
             ).items():
                 if not sequence.tokens:
                     sequence.first_token_at = time.perf_counter()
                 if guess := sequence.commit(token, metrics):
-                    self.pacer.forecast.chances.observe(guess.evidence, guess.token == token)
+                    self.guesser.forecast.chances.observe(guess.evidence, guess.token == token)
             meter.row["committed_tokens"] += len(sequences)
 
     def _retire(self) -> None:
@@ -81,5 +85,5 @@ class RoundLoop:
             self.recorder.finished(finished)
         for sequence in finished:
             self.rounds.released.append(sequence.slot)
-            if self.pacer.draft:
-                self.pacer.draft.release(sequence)
+            if self.guesser.draft:
+                self.guesser.draft.release(sequence)

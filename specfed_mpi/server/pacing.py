@@ -1,134 +1,100 @@
-"""Decides what each round drafts, and which workers score it."""
+"""Decides how far each round drafts, and which workers score it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from typing import Protocol
 
 from specfed_mpi.protocols.exact import Race
-from specfed_mpi.server.drafter import DraftModel, ngram_guess
-from specfed_mpi.server.forecast import Forecast, evidence_of
+from specfed_mpi.server.forecast import evidence_of
+from specfed_mpi.server.guesser import MAX_DEPTH, Guesser
 from specfed_mpi.server.sequence import Guess, Sequence
-from specfed_mpi.server.verifiers import Verifier
 
-_MAX_DEPTH = 24
 _SCOUT_SHARE = 0.6  # of the slowest worker's cost, at most
-_CATCH_UP_ROUNDS = 16  # over which the draft's reading of a backlog is expected to pay off
+_ROWS_PER_GAIN = 1.5  # guesses that the slow workers must score for each token that scouts gain
 
 # Each sequence's depth of guesses, and the workers that score them.
 Plan = tuple[dict[Sequence, int], list[int]]
+Survivals = dict[Sequence, list[float]]
 
 
-@dataclass
+def _whole(sequences: list[Sequence], workers: list[int]) -> Plan:
+    return {sequence: sequence.depth for sequence in sequences}, workers
+
+
+class Pacer(Protocol):
+    def plans(self, sequences: list[Sequence]) -> Iterator[Plan]:
+        """The rounds of one cycle, in which every worker scores every sequence."""
+
+
 class FixedPacer:
-    """Every round drafts γ tokens, and every worker scores them."""
-
-    gamma: int
-    verifier: Verifier
-    draft: DraftModel | None
-    forecast: Forecast
-    allowed: set[int] | None  # the ids that an n-gram may propose; None rules n-grams out
-
-    @property
-    def _everyone(self) -> list[int]:
-        return list(range(len(self.forecast.workers)))
-
-    def _draft_step(self, sequences: list[Sequence]) -> dict[Sequence, Guess]:
-        if not self.draft or not sequences:
-            return {}
-        places = [sequence.place(len(sequence.guesses)) for sequence in sequences]
-        guesses = self.verifier.guesses(self.draft.logits(sequences), places)
-        return dict(zip(sequences, guesses, strict=True))
-
-    def _ngrams(self, sequences: list[Sequence]) -> dict[Sequence, Guess]:
-        allowed = self.allowed
-        return {s: guess for s in sequences if allowed and (guess := ngram_guess(s, allowed))}
-
-    def _draftable(self, sequences: list[Sequence]) -> list[Sequence]:
-        return [sequence for sequence in sequences if self.draft and self.draft.can_read(sequence)]
+    def __init__(self, guesser: Guesser, gamma: int) -> None:
+        self._guesser, self._gamma = guesser, gamma
 
     def plans(self, sequences: list[Sequence]) -> Iterator[Plan]:
-        """The rounds of one cycle, after which every sequence has been scored by every worker."""
-        growing = sequences
-        for _ in range(self.gamma):
-            growing = [sequence for sequence in growing if sequence.can_guess]
-            guesses = (
-                self._draft_step(self._draftable(growing)) if self.draft else self._ngrams(growing)
-            )
-            for sequence, guess in guesses.items():
-                sequence.guesses.append(guess)
-            growing = list(guesses)
-        yield {sequence: sequence.depth for sequence in sequences}, self._everyone
+        self._guesser.extend_by(sequences, self._gamma)
+        yield _whole(sequences, self._guesser.forecast.everyone)
 
 
-@dataclass
-class AdaptivePacer(FixedPacer):
-    """Spends a second on guessing only where it is expected to save more than a second.
+class AdaptivePacer:
+    """Drafts as far as it pays.
 
     When the slowest worker has rows to spare, cheap workers (scouts) first correct and extend the
     guesses over rounds of their own. They would have had to score those positions anyway.
     """
 
-    race: Race
-    _scout_gain = 1.2  # expected tokens that a scouts' round adds to a guess that is still right
+    def __init__(self, guesser: Guesser, race: Race) -> None:
+        self._guesser, self._forecast, self._race = guesser, guesser.forecast, race
+        self._everyone = guesser.forecast.everyone
+        self._scout_gain = 1.2  # tokens that a scouts' round adds to guesses that are still right
 
     def plans(self, sequences: list[Sequence]) -> Iterator[Plan]:
-        self.forecast.chances.fade()
-        scouts = self._scouts(len(sequences))
-        if scouts:
-            yield from self._cascade(sequences, scouts)
+        self._forecast.chances.fade()
+        if scouts := self._scouts(len(sequences)):
+            yield from self._scouted_plans(sequences, scouts)
         else:
-            self._extend(sequences, self._everyone)
-            yield {sequence: sequence.depth for sequence in sequences}, self._everyone
+            self._guesser.extend_while_it_pays(sequences, self._everyone)
+            yield _whole(sequences, self._everyone)
 
     def _scouts(self, rows: int) -> list[int]:
-        seconds = [cost(rows) for cost in self.forecast.workers]
+        seconds = [cost(rows) for cost in self._forecast.workers]
         cheap = [worker for worker, own in enumerate(seconds) if own < _SCOUT_SHARE * max(seconds)]
         others = [worker for worker in self._everyone if worker not in cheap]
-        round_seconds = self.forecast.round_seconds
+        round_seconds = self._forecast.round_seconds
         has_spare_rows = round_seconds(others, 2 * rows) < 1.6 * round_seconds(others, rows)
         # Two rounds for one lose what the workers would do side by side, and a round trip.
         in_turn = round_seconds(cheap, rows) + round_seconds(others, rows)
         loses_little = in_turn < 1.4 * round_seconds(self._everyone, rows)
-        return cheap if has_spare_rows and loses_little and self.race.has_weight(cheap) else []
+        return cheap if has_spare_rows and loses_little and self._race.has_weight(cheap) else []
 
     def _survivals(self, sequence: Sequence) -> list[float]:
         """For each depth from 0, the chance that all guesses up to it are right."""
-        chances = (self.forecast.chances.of(guess.evidence) for guess in sequence.guesses)
+        chances = (self._forecast.chances.of(guess.evidence) for guess in sequence.guesses)
         return list(accumulate(chances, mul, initial=1.0))
 
-    def _cascade(self, sequences: list[Sequence], scouts: list[int]) -> Iterator[Plan]:
+    def _scouted_plans(self, sequences: list[Sequence], scouts: list[int]) -> Iterator[Plan]:
         others = [worker for worker in self._everyone if worker not in scouts]
         scouted, spent = sequences, 0.0
+        survivals = self._revised(sequences)
         while scouted:
-            for sequence in scouted:
-                self._revise(sequence)
-            before = {sequence: self._survivals(sequence) for sequence in scouted}
-            round_seconds = self._extend(scouted, scouts)
-            spent += round_seconds
-            yield {sequence: sequence.depth for sequence in scouted}, scouts
-            if not (
-                sequences := [sequence for sequence in sequences if not sequence.finish_reason]
-            ):
+            before = {sequence: survivals[sequence] for sequence in scouted}
+            scouting_seconds = self._guesser.extend_while_it_pays(scouted, scouts)
+            spent += scouting_seconds
+            yield _whole(scouted, scouts)
+            if not (survivals := self._revised(sequences)):
                 return
-            for sequence in sequences:
-                self._revise(sequence)
-            survivals = {sequence: self._survivals(sequence) for sequence in sequences}
-            for sequence in survivals.keys() & before.keys():
-                if not sequence.accepted_run:  # a commit would have shifted the depths
-                    gain = (sum(survivals[sequence]) - sum(before[sequence])) / before[sequence][-1]
-                    self._scout_gain += 0.05 * (min(max(gain, 0.0), 8.0) - self._scout_gain)
+            self._learn_gain(before, survivals)
             rows = sum(map(len, survivals.values()))
-            seconds = self.forecast.round_seconds(others, rows)
+            seconds = self._forecast.round_seconds(others, rows)
             price = (spent + seconds) / sum(map(sum, survivals.values()))  # of a token
-            row_seconds = self.forecast.round_seconds(others, rows + 1) - seconds
-            gains = {
-                sequence: self._scout_gain * (survival[-1] * price - 1.5 * row_seconds)
+            row_seconds = self._forecast.round_seconds(others, rows + 1) - seconds
+            savings = {
+                sequence: self._scout_gain * (survival[-1] * price - _ROWS_PER_GAIN * row_seconds)
                 for sequence, survival in survivals.items()
-                if sequence.can_guess and len(survival) <= _MAX_DEPTH
+                if sequence.can_guess and len(survival) <= MAX_DEPTH
             }
-            scouted = [sequence for sequence, gain in gains.items() if gain > 0]
-            if sum(gains[sequence] for sequence in scouted) < round_seconds:
+            scouted = [sequence for sequence, saving in savings.items() if saving > 0]
+            if sum(savings[sequence] for sequence in scouted) < scouting_seconds:
                 break
         depths = {
             sequence: min(sequence.depth, sum(c * price > row_seconds for c in survival[1:]))
@@ -136,18 +102,30 @@ class AdaptivePacer(FixedPacer):
         }
         yield depths, others
 
+    def _learn_gain(self, before: Survivals, after: Survivals) -> None:
+        for sequence, survival in before.items():
+            if not sequence.accepted_run:  # a commit would have shifted the depths
+                gain = (sum(after[sequence]) - sum(survival)) / survival[-1]
+                self._scout_gain += 0.05 * (min(max(gain, 0.0), 8.0) - self._scout_gain)
+
+    def _revised(self, sequences: list[Sequence]) -> Survivals:
+        unfinished = [sequence for sequence in sequences if not sequence.finish_reason]
+        for sequence in unfinished:
+            self._revise(sequence)
+        return {sequence: self._survivals(sequence) for sequence in unfinished}
+
     def _revise(self, sequence: Sequence) -> None:
         """Replaces guesses with the best token of the workers that have answered."""
         for depth in range(max(len(view.answers) for view in sequence.workers)):
             answers = [
                 v.answers[depth] if depth < len(v.answers) else None for v in sequence.workers
             ]
-            token, low, rivals = self.race.leader(answers)
+            token, low, rivals = self._race.leader(answers)
             evidence = evidence_of("worker", low, max(rivals.values()))
             if depth < len(sequence.guesses):
                 guess = sequence.guesses[depth]
                 if guess.evidence[0] != "worker":
-                    self.forecast.chances.observe(guess.evidence, guess.token == token)
+                    self._forecast.chances.observe(guess.evidence, guess.token == token)
                 if guess.token == token:
                     guess.evidence = evidence
                     continue
@@ -155,40 +133,3 @@ class AdaptivePacer(FixedPacer):
             if sequence.can_guess:
                 sequence.guesses.append(Guess(token, "worker", evidence))
             return
-
-    def _extend(self, sequences: list[Sequence], workers: list[int]) -> float:
-        """Adds the guesses that pay in a round of `workers`. Returns the round's expected time."""
-        chance_of = self.forecast.chances.of
-        survival = dict.fromkeys(sequences, 1.0)  # of the guesses added here
-        rows, tokens, spent = len(sequences), float(len(sequences)), 0.0
-        prompt_rows = sum(s.backlog(s.workers[workers[0]]) for s in sequences) - rows
-        while survival := {
-            s: chance for s, chance in survival.items() if s.can_guess and s.depth < _MAX_DEPTH
-        }:
-            price = (spent + self.forecast.round_seconds(workers, rows)) / tokens
-            load = rows + max(prompt_rows, 0)
-            added = self.forecast.round_seconds(workers, load + len(survival))
-            least = (added - self.forecast.round_seconds(workers, load)) / len(survival) / price
-            guesses = self._ngrams([s for s, chance in survival.items() if chance > least])
-            rate = chance_of(("draft", -1))
-            gains = {
-                s: survival[s] * rate
-                - max(least, survival[s] * chance_of(guesses[s].evidence) if s in guesses else 0)
-                for s in self._draftable(list(survival))
-            }
-            drafted = [sequence for sequence, gain in gains.items() if gain > 0]
-            if self.draft and drafted:
-                backlog = sum(s.backlog(s.draft) for s in drafted if s.draft)
-                seconds = self.draft.cost(len(drafted))
-                catch_up = (self.draft.cost(backlog) - seconds) / _CATCH_UP_ROUNDS
-                if sum(gains[sequence] for sequence in drafted) * price > seconds + catch_up:
-                    spent += seconds
-                    for sequence, guess in self._draft_step(drafted).items():
-                        options = (guess, guesses.get(sequence, guess))
-                        guesses[sequence] = max(options, key=lambda g: chance_of(g.evidence))
-            survival = {s: survival[s] * chance_of(guess.evidence) for s, guess in guesses.items()}
-            survival = {sequence: chance for sequence, chance in survival.items() if chance > least}
-            for sequence, chance in survival.items():
-                sequence.guesses.append(guesses[sequence])
-                rows, tokens = rows + 1, tokens + chance
-        return spent + self.forecast.round_seconds(workers, rows)

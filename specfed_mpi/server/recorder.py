@@ -1,14 +1,16 @@
 """Turns finished sequences and rounds into the rows of a run's folder."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specfed_mpi.prompts.columns import Prompt
 from specfed_mpi.records.generations import GenerationLog
 from specfed_mpi.records.metrics import MetricsWriter
 from specfed_mpi.records.schema import FINISH_REASONS, TABLES
 from specfed_mpi.server.console import Progress
-from specfed_mpi.server.sequence import Sequence
+
+if TYPE_CHECKING:
+    from specfed_mpi.server.sequence import Sequence
 
 
 def _generation(
@@ -69,7 +71,7 @@ class Recorder:
         }
         self._write(rows, [detail] * len(rows), [])
 
-    def finished(self, sequences: list[Sequence]) -> None:
+    def finished(self, sequences: "list[Sequence]") -> None:
         rows = [
             _generation(s.prompt, s.sample, s.text.text(), s.tokens, str(s.finish_reason))
             for s in sequences

@@ -23,6 +23,9 @@ trap 'warned=1; scancel --signal=USR1 "$(this_job)" || true' USR1
 # resumes from the same --out.
 run_or_requeue() {
     local code=0
+    # MPICH names its shared memory by job and step, and hangs on what a killed attempt left there.
+    # Empty steps give each attempt a step number of its own.
+    for _ in $(seq "${SLURM_RESTART_COUNT:-0}"); do srun --mpi=none true; done
     srun --mpi="${SLURM_MPI_TYPE:-$(mpi_plugin)}" --kill-on-bad-exit=1 \
         "$PYTHON" -m specfed_mpi.run "$@" &
     local step=$!

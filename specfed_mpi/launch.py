@@ -15,14 +15,25 @@ def launcher_rank() -> int:
     return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
 
 
+def _mismatch(symptom: str, library: str) -> InputError:
+    return InputError(
+        f"{symptom}: the launcher does not match the MPI library ({library}). Use that library's "
+        "own mpirun, or srun --mpi=pmi2 for MPICH and srun --mpi=pmix for Open MPI. To use another "
+        "library, set MPI4PY_LIBMPI to its libmpi.so."
+    )
+
+
+def check_launcher(library: str) -> None:
+    """Before MPI starts, since MPICH aborts under Open MPI's mpirun."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and "MPICH" in library:
+        raise _mismatch("Open MPI's mpirun started this job", library)
+
+
 def check_world(size: int, library: str, workers: int, arguments: list[str]) -> None:
     launched = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
     if size == 1 and launched > 1:
-        raise InputError(
-            f"{launched} processes were started, but each is alone in its MPI world: the launcher "
-            f"does not match the MPI library ({library}). Use that library's own mpirun, or "
-            "srun --mpi=pmi2 for MPICH and srun --mpi=pmix for Open MPI. To use another "
-            "library, set MPI4PY_LIBMPI to its libmpi.so."
+        raise _mismatch(
+            f"{launched} processes were started, but each is alone in its world", library
         )
     if size != workers + 1:
         command = ["mpirun", "-n", str(workers + 1), "python", "-m", "specfed_mpi.run", *arguments]

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import time
 import traceback
 
 from specfed_mpi.errors import InputError, JobEnd, Stopped, printable
@@ -58,6 +59,8 @@ def main(arguments: list[str]) -> int:
     except InputError as error:
         if launcher_rank() == 0:
             print(f"error: {error}", file=sys.stderr)
+        else:
+            time.sleep(1)  # lets rank 0 speak before the launcher kills it
         return error.exit_code
     stop.install()  # MPICH takes USR1 for itself as it starts
     exit_code = 0
@@ -65,7 +68,7 @@ def main(arguments: list[str]) -> int:
         if link.rank:
             from specfed_mpi.worker import serve
 
-            exit_code = serve(link, stop)
+            serve(link, stop)
         elif refusal:
             raise refusal
         else:
@@ -80,13 +83,16 @@ def main(arguments: list[str]) -> int:
             print(printable(f"{prefix}{error}"), file=sys.stderr, flush=True)
     except Exception:
         link.abort(f"rank {link.rank} on {link.host} failed:\n{traceback.format_exc()}")
-    link.close(exit_code)
+    link.close()
+    stop.ignore()
+    gc.freeze()  # spares Python's shutdown a walk over torch's objects
+    if exit_code:
+        # At the first non-zero exit srun kills the other ranks, and then reports that signal.
+        # So only rank 0 carries the job's code, and it leaves last.
+        time.sleep(1)
     return exit_code
 
 
 if __name__ == "__main__":
-    code = main(sys.argv[1:])
-    sys.stdout.flush()
-    # Everything is on disk. Python's own shutdown is slow, and resets the signal handlers, so a
-    # second TERM could replace the exit code.
-    os._exit(code)
+    # Never os._exit: MPICH signs off from its launcher in an exit handler.
+    sys.exit(main(sys.argv[1:]))

@@ -7,6 +7,8 @@ from types import FrameType
 
 from specfed_mpi.errors import Stopped
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
 
 class _Interruption(BaseException):
     """Not an Exception, so that library code which catches those lets it through."""
@@ -18,8 +20,13 @@ class StopSignal:
         self._interrupts = False
 
     def install(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        for number in _SIGNALS:
             signal.signal(number, self._handle)
+
+    def ignore(self) -> None:
+        """For Python's shutdown, which drops handlers and so lets a second TERM kill the rank."""
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.received = True

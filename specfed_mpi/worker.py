@@ -66,7 +66,7 @@ class Worker:
                 return Reply(memoryview(data), seconds=time.perf_counter() - began, rows=rows)
 
 
-def serve(link: Link, stop: StopSignal) -> int:
+def serve(link: Link, stop: StopSignal) -> None:
     """Answers until told to stop. Errors go to the server, which reports them once."""
     worker = Worker(link)
     while (request := link.receive())[0] != Operation.STOP:
@@ -76,7 +76,6 @@ def serve(link: Link, stop: StopSignal) -> int:
         except Exception as error:
             reply = _failure(error)
         link.reply(reply)
-    return request[1]
 
 
 def _failure(error: Exception) -> Reply:

@@ -47,4 +47,4 @@ if __name__ == "__main__":
         with open(sys.argv[1]) as requests, open(sys.argv[2], "w") as outcomes:
             for line in requests:
                 print(json.dumps(run(json.loads(line), link)), file=outcomes, flush=True)
-    link.close(0)
+    link.close()

@@ -1,8 +1,9 @@
 #!/bin/bash
-# A one-machine Slurm with its files in the folder $1. Run it as the first process of new network
-# and PID namespaces, so that it reaches nothing else and all of it ends with this script.
+# A one-machine Slurm with its files in the folder $1. Run it as the first process of new network,
+# mount and PID namespaces, so that it reaches nothing else and all of it ends with this script.
 set -euo pipefail
 cd "$1"
+mount -t tmpfs none /dev/shm  # job ids start again at 1, and MPICH names its memory by them
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo  # Slurm's address look-up needs one besides 127.0.0.1
 host=$(hostname -s)

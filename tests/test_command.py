@@ -36,6 +36,9 @@ def test_a_wrong_launch_prints_the_command_that_works(tmp_path):
         assert (result.returncode, result.stderr.count(wanted)) == (2, 1)
     result = shell(*COMMAND, cwd=tmp_path, env=os.environ | {"SLURM_STEP_NUM_TASKS": "3"})
     assert result.returncode == 2 and "--mpi=pmi2" in result.stderr
+    if "TEST_MPIRUN" not in os.environ:
+        result = shell(*COMMAND, cwd=tmp_path, env=os.environ | {"OMPI_COMM_WORLD_SIZE": "3"})
+        assert result.returncode == 2 and "Open MPI's mpirun started" in result.stderr
     assert not list(tmp_path.iterdir())
 
 

@@ -46,6 +46,8 @@ def slurm():
             wait_until(lambda: "idle" in run("sinfo"), 30)
             yield run
         finally:
+            for log in sorted([*folder.glob("*.out"), *folder.glob("slurm*.log")]):
+                print(log.name, log.read_text()[-3000:], sep="\n")  # shown when a test fails
             cluster.kill()
             cluster.wait()
 
@@ -55,7 +57,7 @@ def submit(slurm, *arguments):
 
 
 def drain(slurm):
-    wait_until(lambda: not slurm("sh", "-c", "sleep 0.3; squeue --noheader"), 240)
+    wait_until(lambda: not slurm("sh", "-c", "sleep 0.3; squeue --noheader"))
     return "".join(path.read_text() for path in sorted(slurm.folder.glob("slurm-*.out")))
 
 
@@ -69,13 +71,17 @@ def requeue_once(slurm, job, out, target="--batch"):
         )
     )
     assert not (out / "summary.json").exists()
+    start_again(slurm, job)
+
+
+def start_again(slurm, job):
     time.sleep(2)  # Slurm refuses a restart within the second in which it revoked the credential
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
 
 
 @pytest.fixture(scope="module")
 def job(zoo):
-    return flags(**zoo.job, samples=40, batch_size=1, gamma=2, threads=1)
+    return flags(**zoo.job, samples=25, batch_size=1, gamma=2, threads=1)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +93,7 @@ def plain(slurm, job):
 
 
 def test_a_plain_job(plain, world, zoo):
-    assert plain.rows == world.run(**zoo.job, samples=40).rows
+    assert plain.rows == world.run(**zoo.job, samples=25).rows
 
 
 def test_a_signalled_job_requeues_and_completes(slurm, job, plain):
@@ -106,6 +112,17 @@ def test_a_cancelled_job_stays_cancelled(slurm, job):
     assert re.search(
         "JobState=CANCELLED.*Restarts=0", slurm("scontrol", "show", "job", number), re.S
     )
+
+
+def test_a_killed_job_resumes_when_it_is_requeued(slurm, job, plain):
+    number = submit(slurm, "jobs/cpu.sbatch", *job)
+    wait_until(lambda: Run(slurm.folder / "runs" / number).rows)
+    slurm("scancel", "--signal=KILL", f"{number}.0")
+    drain(slurm)
+    slurm("scontrol", "requeue", number)
+    start_again(slurm, number)
+    drain(slurm)
+    assert Run(slurm.folder / "runs" / number).rows == plain.rows
 
 
 def test_a_sharded_array_equals_the_unsharded_run(slurm, job, plain):

@@ -116,7 +116,7 @@ def acceptance(runs: list[Run]) -> Figure:
         by_place.set(title="nothing was drafted", xlim=(1, 4))
     by_place.xaxis.get_major_locator().set_params(integer=True)
     per_round.set(xlabel="tokens per sequence in a round", ylabel="share of rounds, cumulative")
-    return _legend(figure)
+    return _legend(figure, 2)
 
 
 def uplink(runs: list[Run]) -> Figure:
@@ -147,7 +147,9 @@ def _against_k(runs: list[Run], column: str, name: str, factor: int, bound: str)
                     if not number
                     else {"color": color, "label": f"{bound}, {_plain(protocol)}"}
                 )
-                axes.plot(cases["k"], factor * cases["epsilon"], "--", linewidth=1, **style)
+                axes.plot(
+                    cases["k"], factor * cases["epsilon"], "--", linewidth=1, zorder=3, **style
+                )
             axes.plot(
                 cases["k"],
                 cases[column],

@@ -111,7 +111,7 @@ def shown_setting(run: Run, name: str) -> str:
     """A setting's value as short text; empty if it is off."""
     value = run.settings[name]
     values = value if isinstance(value, list) else [] if value is None else [value]
-    if name in ("workers", "draft", "prompts", "protocol"):
+    if name in ("workers", "draft", "prompts", "references", "protocol"):
         values = [Path(item).name for item in values]
     if name in ("uplink_k", "device", "dtype") and len(set(values)) == 1:
         values = values[:1]

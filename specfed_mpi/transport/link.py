@@ -15,6 +15,7 @@ import mpi4py
 import numpy as np
 
 from specfed_mpi.errors import InputError, JobEnd
+from specfed_mpi.launch import check_launcher
 from specfed_mpi.transport.heartbeat import Heartbeat
 from specfed_mpi.transport.wire import Operation
 
@@ -51,13 +52,14 @@ class Link:
                 "No MPI library was found. Load your site's MPI module, or: pip install mpich"
             ) from None
         self._mpi = MPI
+        vendor, version = MPI.get_vendor()
+        self.library = f"{vendor} {'.'.join(map(str, version))}"
+        check_launcher(self.library)
         with _exit_after(timeout):
             MPI.Init_thread(MPI.THREAD_SERIALIZED)
             self._comm = MPI.COMM_WORLD
             beats = self._comm.Dup()
         self.rank, self.size, self.host = self._comm.rank, self._comm.size, socket.gethostname()
-        vendor, version = MPI.get_vendor()
-        self.library = f"{vendor} {'.'.join(map(str, version))}"
         self.names = [f"rank {rank}" for rank in range(self.size)]
         self._awaits_replies = False
         self._lock = threading.Lock()
@@ -138,10 +140,9 @@ class Link:
             if place + 1 < len(ranks):
                 self._complete(self._comm.Isend, b"", ranks[place + 1])
 
-    def close(self, exit_code: int) -> None:
-        """Rank 0 hands the workers its exit code, so that every rank leaves normally with it."""
+    def close(self) -> None:
         if self.rank == 0:
-            self.broadcast(bytes([Operation.STOP, exit_code]))
+            self.broadcast(bytes([Operation.STOP]))
         self.heartbeat.close()
         with _exit_after(self.heartbeat.timeout):
             self._mpi.Finalize()

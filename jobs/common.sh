@@ -31,7 +31,7 @@ run_or_requeue() {
     local step=$!
     while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done  # a trap interrupts wait
     wait "$step" || code=$?
-    # Once one rank has left with 75, srun may kill another, and then reports that signal instead.
+    # A warning that comes before the ranks have signal handlers kills them, and srun reports that.
     if [ "$code" = 75 ] || { [ "$warned" = 1 ] && [ "$code" -gt 128 ]; }; then
         # scancel signals the ranks too, but a cancelled job is no longer RUNNING.
         if [[ $(scontrol show job "$(this_job)") == *JobState=RUNNING* ]]; then

@@ -75,7 +75,7 @@ class Scorer:
             rows += [(entry.slot, position) for position in range(end - entry.wanted, end)]
         logits = self._runner.logits([Feed(e.slot, e.keep, e.tokens, e.wanted) for e in entries])
         if isinstance(self._protocol, Uplink):
-            distributions = self._protocol.sampling.probabilities(logits).cpu()
+            distributions = self._protocol.sampling.distributions(logits)
             return encode_payloads([self._compressor.encode(row) for row in distributions])
         places = [Place(*self._samples[slot], position) for slot, position in rows]
         scores = self._protocol.scores(logits, places, self._ids)

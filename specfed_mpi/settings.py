@@ -16,7 +16,9 @@ PAPER_K = 320
 MAX_GAMMA = 64
 
 # Settings that cannot change a token, so a resumed run or another shard may differ in them.
-SPEED_SETTINGS = {"batch_size", "cache_tokens", "device", "threads", "timeout", "allow_pickle"}
+SPEED_SETTINGS = {
+    "batch_size", "cache_tokens", "device", "gpu_mode", "threads", "timeout", "allow_pickle"
+}  # fmt: skip
 EXACT_SPEED_SETTINGS = {"draft", "gamma", "reach", "cap"}
 
 Positive = Annotated[int, Field(ge=1)]
@@ -138,6 +140,10 @@ class Settings(BaseModel):
     device: list[str] = option(
         ["auto"], "speed", "DEVICE", "auto (the CPU), cpu, cuda or cuda:N; one, or one per rank"
     )
+    gpu_mode: Literal["plain", "fused", "graphs"] = option(
+        "plain", "speed", "plain|fused|graphs", "for cuda ranks: PyTorch alone, fused kernels, "
+        "or those in CUDA graphs",
+    )  # fmt: skip
     dtype: list[Literal["auto", "float32", "bfloat16", "float16"]] = option(
         ["auto"], "speed", "TYPE", "arithmetic: auto (float32 on a CPU), float32, bfloat16 or "
         "float16; one, or one per rank",
@@ -239,6 +245,8 @@ class Settings(BaseModel):
         for device in self.device:
             if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
                 raise InputError(f"--device {device} is unknown. Use auto, cpu, cuda or cuda:N.")
+        if self.gpu_mode != "plain" and not any("cuda" in device for device in self.device):
+            raise InputError(f"--gpu-mode {self.gpu_mode} needs --device cuda on some rank.")
 
     def _check_prompts(self) -> None:
         if sum(map(bool, (self.prompts, self.prompt, self.dataset))) > 1:

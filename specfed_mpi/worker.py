@@ -31,10 +31,10 @@ class Worker:
         self._link.names[0] = server_name
         return this_machine()
 
-    def describe(self, name: str, device: str, dtype: str) -> "Card":
+    def describe(self, name: str, device: str, dtype: str, gpu_mode: str) -> "Card":
         from specfed_mpi.models.loading import LocalModel
 
-        self._model = LocalModel(name, device, dtype)
+        self._model = LocalModel(name, device, dtype, gpu_mode)
         return self._model.card
 
     def fetch(self, allow_pickle: bool) -> "tuple[Footprint, Machine]":

@@ -4,8 +4,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import tiny
 import torch
+
+# Triton reads this when first imported, which transformers does.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+
+import tiny
 from hypothesis import settings
 from mpi_jobs import World
 from transformers.utils import logging

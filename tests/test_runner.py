@@ -1,7 +1,6 @@
 """The runner and its kernels against uncached transformers."""
 
 import os
-import random
 import subprocess
 import sys
 
@@ -12,50 +11,16 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from runners import exercise, load
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models import runner as runner_module
-from specfed_mpi.models.attention import TorchPages
+from specfed_mpi.models import routes
 from specfed_mpi.models.card import MODEL_TYPES
-from specfed_mpi.models.cpu.matmul import PackedMatrix
-from specfed_mpi.models.loading import LocalModel, choose_device
+from specfed_mpi.models.cpu import tile
+from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
 from specfed_mpi.models.runner import Feed
-from specfed_mpi.models.vocabulary import Vocabulary
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def load(name, blocks=40, is_packed=True, **options):
-    model = LocalModel(name, **options)
-    model._is_packed &= is_packed
-    model.fetch()
-    return model.load(Vocabulary([model.card]).worker_view(0), blocks)
-
-
-def exercise(runner, reference, tolerance=2e-4, rounds=12):
-    """Ragged batches with shared prefixes, rejections, and slots that are reused."""
-    draw, held, size = random.Random(0), {}, len(runner._view.ids)
-    common = [draw.randrange(3, 290) for _ in range(70)]
-    for _ in range(rounds):
-        feeds = []
-        for slot in draw.sample(range(4), draw.randint(1, 4)):
-            if slot not in held or draw.random() < 0.25:
-                runner.cache.release(slot)
-                own = [draw.randrange(3, 290) for _ in range(draw.choice([0, 1, 9]))]
-                held[slot] = common[: draw.choice([1, 20, 32, 45, 64, 70])] + own, []
-                runner.cache.admit(slot, held[slot][0])
-            continuation = held[slot][1]
-            keep = draw.randint(max(len(continuation) - 4, 0), len(continuation))
-            continuation[keep:] = [draw.randrange(3, 290) for _ in range(draw.randint(0, 9))]
-            feeds.append(
-                Feed(slot, keep, continuation[keep:], draw.randint(1, len(continuation) - keep + 1))
-            )
-        wanted = [
-            reference([*held[f.slot][0], *held[f.slot][1]])[-f.wanted :, :size] for f in feeds
-        ]
-        torch.testing.assert_close(
-            runner.logits(feeds).cpu(), torch.cat(wanted), atol=tolerance, rtol=0
-        )
 
 
 def test_every_supported_type_is_tested():
@@ -65,31 +30,20 @@ def test_every_supported_type_is_tested():
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logits_equal_uncached_transformers(family, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner_module, "CHUNK_TOKENS", 37)
+    monkeypatch.setattr(routes, "CPU_ROWS", 37)
     name = tiny.save(tmp_path, tiny.build(family), dtype=dtype)
     exercise(load(name), lambda tokens: oracle.logits(name, tokens))
-    if dtype == torch.float32:  # the path that a GPU takes
-        portable = load(name, is_packed=False)
-        assert isinstance(portable._pages, TorchPages)
-        exercise(portable, lambda tokens: oracle.logits(name, tokens))
+    if dtype == torch.float32:
+        exercise(load(name, route="plain"), lambda tokens: oracle.logits(name, tokens))
 
 
+@pytest.mark.parametrize("route", [None, "plain"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.6), ("float16", 0.08)])
-def test_sixteen_bit_arithmetic_is_close(zoo, dtype, tolerance):
-    exercise(
-        load(zoo.draft, dtype=dtype), lambda tokens: oracle.logits(zoo.draft, tokens), tolerance
-    )
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_cuda_equals_the_cpu(world, zoo):
-    exercise(load(zoo.draft, device="cuda", dtype="float32"), lambda t: oracle.logits(zoo.draft, t))
-    for temperature in (0, 1):
-        job = zoo.job | {"temperature": temperature, "dtype": "float32", "gamma": 3}
-        tokens = world.run(**job).tokens
-        assert world.run(**job, device="cuda").tokens == tokens
-        assert world.run(**job, device=["cuda", "cpu", "cuda"]).tokens == tokens
+def test_sixteen_bit_arithmetic_is_close(family, route, dtype, tolerance, tmp_path):
+    name = tiny.save(tmp_path, tiny.build(family), dtype=torch.float16)
+    runner = load(name, route=route, dtype=dtype)
+    exercise(runner, lambda tokens: oracle.logits(name, tokens), tolerance)
 
 
 def test_a_config_that_understates_its_dtype_rounds_nothing(tmp_path):
@@ -130,15 +84,6 @@ def test_an_adapter_whose_weights_do_not_fit_is_refused(tmp_path):
         load(str(tmp_path / "adapter"))
 
 
-@pytest.mark.parametrize(("visible", "wanted"), [(1, 0), (4, 2)])
-def test_a_rank_takes_its_own_gpu_whether_it_sees_one_or_all(monkeypatch, visible, wanted):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    monkeypatch.setenv("SLURM_LOCALID", "2")
-    assert choose_device("cuda") == torch.device("cuda", wanted)
-    with pytest.raises(InputError, match=f"sees {visible} GPUs"):
-        choose_device("cuda:4")
-
-
 def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):
     runner, prompt = load(zoo.draft, blocks=16), list(range(3, 103))
     for _ in range(5):
@@ -154,8 +99,10 @@ def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):
     assert runner.rows_computed == 512
 
 
-def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo):
-    together, alone, tokens = load(zoo.draft), load(zoo.draft), list(range(50, 70))
+@pytest.mark.parametrize("dtype", ["auto", *["bfloat16"] * tile.CAN_MULTIPLY_PAIRS])
+def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo, dtype):
+    together, alone = (load(zoo.draft, route="packed", dtype=dtype) for _ in range(2))
+    tokens = list(range(50, 70))
     for runner in (together, alone):
         runner.cache.admit(0, list(range(3, 40)))
     together.cache.admit(1, [9] * 50)
@@ -178,7 +125,7 @@ def test_packed_products(rows, width, columns, dtype, quantise):
         torch.randn(columns),
         torch.randn(rows, width),
     )
-    matrix = PackedMatrix(list(weight.split(32)), bias, quantise)
+    matrix = PackedMatrix(list(weight.split(32)), bias, Packing(quantise))
     stored = matrix.weight_rows(np.arange(columns))
     assert (stored - weight).abs().max() <= (weight.float().abs().max() / 250 if quantise else 0)
     if dtype == torch.bfloat16 and not quantise:
@@ -188,6 +135,16 @@ def test_packed_products(rows, width, columns, dtype, quantise):
     total = np.ones((rows, columns), np.float32)
     matrix.add_to(total, inputs.numpy())
     np.testing.assert_allclose(total, wanted + 1, atol=1e-4)
+
+
+@pytest.mark.skipif(not tile.CAN_MULTIPLY_PAIRS, reason="no bfloat16 instructions")
+@given(st.integers(0, 40), st.integers(1, 70), st.integers(1, 70))
+def test_bfloat16_products_round_only_their_inputs(rows, width, columns):
+    torch.manual_seed(rows)
+    weight, inputs = torch.randn(columns, width).bfloat16(), torch.randn(rows, width)
+    matrix = PackedMatrix([weight], None, Packing(round_inputs=True))
+    wanted = inputs.bfloat16().double() @ weight.double().T
+    np.testing.assert_allclose(matrix(inputs.numpy()), wanted, atol=1e-4)
 
 
 def test_kernels_on_a_processor_with_no_vector_extensions(tmp_path):

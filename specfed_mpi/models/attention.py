@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from specfed_mpi.models.batch import Batch
+from specfed_mpi.models.batch import Batch, Inputs
 from specfed_mpi.models.cache import BLOCK
 
 ATTENTION_NAME = "specfed_paged"
@@ -25,12 +25,13 @@ class Layer:
 class Pages(Protocol):
     """Every layer's keys and values, by block."""
 
-    def begin(self, batch: Batch) -> None: ...
+    def begin(self, batch: Batch) -> Inputs: ...
 
-    def attend(
-        self, layer: Layer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> torch.Tensor:
-        """Stores the new keys and values, then attends. All are [rows, heads, dimension]."""
+    def attend(self, layer: Layer, states: torch.Tensor) -> torch.Tensor:
+        """Stores the new keys and values, then attends. Returns [rows, query heads, dimension].
+
+        states [rows, query heads, then key heads, then value heads, dimension]
+        """
 
 
 def _paged_attention(
@@ -52,8 +53,8 @@ def _paged_attention(
     if layer_types and layer_types[module.layer_idx] == "sliding_attention":
         sliding_window = module.config.sliding_window  # some models state it only there
     layer = Layer(module.layer_idx, scaling, sliding_window or 0, softcap or 0.0)
-    by_row = (states[0].transpose(0, 1) for states in (query, key, value))
-    return pages.attend(layer, *by_row)[None], None
+    states = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
+    return pages.attend(layer, states)[None], None
 
 
 AttentionInterface.register(ATTENTION_NAME, _paged_attention)
@@ -66,30 +67,36 @@ class TorchPages:
         self, shape: tuple[int, int, int], blocks: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         layers, heads, dimension = shape
-        # [layers, key or value, slots, heads, dimension]
+        # [layers, slots, key heads and then value heads, dimension]
         self._pool = torch.empty(
-            (layers, 2, blocks * BLOCK, heads, dimension), device=device, dtype=dtype
+            (layers, blocks * BLOCK, 2 * heads, dimension), device=device, dtype=dtype
         )
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: Batch) -> Inputs:
         device = self._pool.device
-        self._batch = batch
-        self._slots = torch.from_numpy(batch.slots).to(device)
-        table = torch.from_numpy(batch.table).to(device)
+        self._plan_writes(torch.from_numpy(batch.slots).to(device), batch)
+        self._segments, table = batch.segments, torch.from_numpy(batch.table).to(device)
         self._history = (table[:, :, None] * BLOCK + torch.arange(BLOCK, device=device)).flatten(1)
+        return batch.inputs(device)
 
-    def attend(
-        self, layer: Layer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> torch.Tensor:
+    def _plan_writes(self, slots: torch.Tensor, batch: Batch) -> None:
+        self._slots, self._copies = slots, None
+        if batch.copies:
+            self._copies = torch.from_numpy(batch.copied_slots).to(slots.device)
+
+    def attend(self, layer: Layer, states: torch.Tensor) -> torch.Tensor:
         pool = self._pool[layer.index]
-        pool[:, self._slots] = torch.stack([key, value]).to(pool.dtype)
-        by_block = pool.unflatten(1, (-1, BLOCK))
-        for source, target, count in self._batch.copies:
-            by_block[:, target, :count] = by_block[:, source, :count]
-        outputs = []
-        for history, (row, rows, start) in zip(self._history, self._batch.segments, strict=True):
-            keys, values = pool[:, history[: start + rows]].transpose(1, 2)
-            outputs.append(_attend(layer, query[row : row + rows].to(pool.dtype), keys, values))
+        states = states.to(pool.dtype)
+        pool.index_copy_(0, self._slots, states[:, -pool.shape[1] :])
+        if self._copies is not None:
+            pool.index_copy_(0, self._copies[0], pool[self._copies[1]])
+        return self._read(layer, states, pool)
+
+    def _read(self, layer: Layer, states: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
+        outputs, queries = [], states[:, : -pool.shape[1]]
+        for history, (row, rows, start) in zip(self._history, self._segments, strict=True):
+            keys, values = pool[history[: start + rows]].transpose(0, 1).chunk(2)
+            outputs.append(_attend(layer, queries[row : row + rows], keys, values))
         return torch.cat(outputs)
 
 

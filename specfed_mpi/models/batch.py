@@ -2,13 +2,23 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from specfed_mpi.models.cache import BLOCK
 
 Indices = NDArray[np.int64]
+
+
+class Inputs(NamedTuple):
+    """What a model's layers need of a batch, on their device."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    wanted: torch.Tensor
 
 
 @dataclass
@@ -17,8 +27,12 @@ class Batch:
     wanted: list[int] = field(default_factory=list)  # rows whose logits are needed
     segments: list[tuple[int, int, int]] = field(default_factory=list)  # row, rows, position
     tables: list[list[int]] = field(default_factory=list)  # each segment's blocks
-    # (from block, to block, tokens), done in order once a layer's new keys are stored
+    # (from block, to block, tokens), done once a layer's new keys are stored
     copies: list[tuple[int, int, int]] = field(default_factory=list)
+
+    def inputs(self, device: torch.device) -> Inputs:
+        parts = (self.tokens, self.positions, self.wanted)
+        return Inputs(*(torch.tensor(part, dtype=torch.int64, device=device) for part in parts))
 
     @cached_property
     def positions(self) -> Indices:
@@ -37,3 +51,13 @@ class Batch:
         """[rows]: block * BLOCK + offset, where each row's key and value go."""
         segment = np.repeat(np.arange(len(self.segments)), [rows for _, rows, _ in self.segments])
         return self.table[segment, self.positions // BLOCK] * BLOCK + self.positions % BLOCK
+
+    @cached_property
+    def copied_slots(self) -> Indices:
+        """[target or source, copied tokens]. A copy of a copy reads the original."""
+        sources: dict[int, int] = {}
+        for old, new, tokens in self.copies:
+            for offset in range(tokens):
+                source = old * BLOCK + offset
+                sources[new * BLOCK + offset] = sources.get(source, source)
+        return np.array([list(sources), list(sources.values())], np.int64)

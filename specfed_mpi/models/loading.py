@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numba
@@ -13,12 +12,10 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.attention import ATTENTION_NAME, Pages, TorchPages
-from specfed_mpi.models.batch import Batch
+from specfed_mpi.models import routes
+from specfed_mpi.models.attention import ATTENTION_NAME
 from specfed_mpi.models.card import describe, fetch
-from specfed_mpi.models.cpu import llama
-from specfed_mpi.models.cpu.modules import pack_model
-from specfed_mpi.models.cpu.pages import CpuPages
+from specfed_mpi.models.cpu.matmul import Packing
 from specfed_mpi.models.cpu.tile import PANEL
 from specfed_mpi.models.files import reading
 from specfed_mpi.models.runner import Feed, Runner
@@ -53,43 +50,33 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def _forward_through(
-    model: Any, pages: Pages, on_layer: Callable[[], None], device: torch.device, batch: Batch
-) -> torch.Tensor:
-    logits: torch.Tensor = model(
-        input_ids=torch.tensor([batch.tokens], device=device),
-        position_ids=torch.from_numpy(batch.positions)[None].to(device),
-        logits_to_keep=torch.tensor(batch.wanted, device=device, dtype=torch.int64),
-        use_cache=False,
-        pages=pages,
-        on_layer=on_layer,
-    ).logits
-    return logits[0]
-
-
 class LocalModel:
     """Loads in three steps, so that the server can check each before the next costs anything."""
 
-    def __init__(self, name: str, device: str = "auto", dtype: str = "auto") -> None:
+    def __init__(
+        self, name: str, device: str = "auto", dtype: str = "auto", gpu_mode: str = "plain"
+    ) -> None:
         logging.disable_progress_bar()
         self.device, self._dtype_name = choose_device(device), dtype
-        self._is_packed = self.device.type == "cpu" and dtype in ("auto", "float32")
+        self._route = routes.choose_route(self.device, dtype, gpu_mode)
         self._files, self.card = describe(name)
 
     def fetch(self, allow_pickle: bool = False) -> Footprint:
         self._checkpoint = checkpoint = fetch(self._files, allow_pickle)
-        keeps_type = self._is_packed or self._dtype_name == "auto"
+        widens = self._route == "packed" and self._dtype_name in ("auto", "float32")
+        keeps_type = widens or self._dtype_name == "auto"
         self._dtype = checkpoint.dtype if keeps_type else getattr(torch, self._dtype_name)
         layers, heads, dimension = self.card.cache_shape
         head_bytes = 2 * dimension * self._dtype.itemsize
-        if self._is_packed:
+        if self._route == "packed":
             head_bytes = 4 * (dimension + -(-dimension // PANEL) * PANEL)
         gpu, free = None, 0
         if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # Triton and graphs use the current one
             gpu = str(torch.cuda.get_device_properties(self.device).uuid)
             free = torch.cuda.mem_get_info(self.device)[0]
         weight_bytes = checkpoint.parameters * self._dtype.itemsize
-        arithmetic = "float32" if self._is_packed else str(self._dtype).removeprefix("torch.")
+        arithmetic = "float32" if widens else str(self._dtype).removeprefix("torch.")
         token_bytes = layers * heads * head_bytes
         return Footprint(checkpoint.revision, arithmetic, weight_bytes, token_bytes, gpu, free)
 
@@ -100,25 +87,20 @@ class LocalModel:
         on_layer: Callable[[], None] = lambda: None,
         quantise: bool = False,
     ) -> Runner:
-        model = self._read_weights()
-        shape, device = self.card.cache_shape, self.device
-        pages = (
-            CpuPages(shape, blocks)
-            if self._is_packed
-            else TorchPages(shape, blocks, device, self._dtype)
-        )
-        forward: Callable[[Batch], torch.Tensor]
-        if isinstance(pages, CpuPages) and llama.fits(model.config):
-            forward = llama.LlamaForward(model, pages, on_layer, quantise)
+        ways = routes.Routes(self._read_weights(), self.card.cache_shape, blocks, on_layer)
+        if self._route == "packed":
+            forward = ways.packed(Packing(quantise, round_inputs=self._dtype_name == "bfloat16"))
+        elif self._route == "plain":
+            forward = ways.plain(self.device, self._dtype)
         else:
-            if self._is_packed:
-                pack_model(model, quantise)
-            forward = partial(_forward_through, model.to(device), pages, on_layer, device)
+            forward = ways.fused(self.device, self._dtype, with_graphs=self._route == "graphs")
+        select = view.selector(self.card.head_size, self.device)
+        most_rows = routes.CPU_ROWS if self.device.type == "cpu" else routes.GPU_ROWS
+        trial, runner = (Runner(lambda b: select(forward(b)), blocks, most_rows) for _ in range(2))
         # A first pass compiles kernels, which must not count against the time-out or the rounds.
-        trial = Runner(forward, pages, blocks, view)
         trial.cache.admit(0, [0])
         trial.logits([Feed(0, 0, [], 1)])
-        return Runner(forward, pages, blocks, view)
+        return runner
 
     def _read_weights(self) -> Any:
         files = self._files

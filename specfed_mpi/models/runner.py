@@ -5,13 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from specfed_mpi.errors import JobEnd
-from specfed_mpi.models.attention import Pages
 from specfed_mpi.models.batch import Batch
 from specfed_mpi.models.cache import BlockCache, blocks_for
-from specfed_mpi.models.vocabulary import ModelView
-
-CHUNK_TOKENS = 384  # bounds a pass's activations, and keeps them in the processor's cache
 
 
 class Feed(NamedTuple):
@@ -23,27 +18,19 @@ class Feed(NamedTuple):
 
 class Runner:
     def __init__(
-        self, forward: Callable[[Batch], torch.Tensor], pages: Pages, blocks: int, view: ModelView
+        self, forward: Callable[[Batch], torch.Tensor], blocks: int, most_rows: int
     ) -> None:
         self.cache = BlockCache(blocks)
         self.rows_computed = 0  # by the last call
-        self._forward, self._pages, self._view = forward, pages, view
+        self._forward, self._most_rows = forward, most_rows
 
     @torch.inference_mode()
     def logits(self, feeds: list[Feed]) -> torch.Tensor:
-        """[wanted positions in order, V] in float32"""
-        parts, self.rows_computed = [], 0
-        for batch in self._plan(feeds):
-            self.rows_computed += len(batch.tokens)
-            self._pages.begin(batch)
-            parts.append(self._view.select(self._forward(batch)))
-        logits = (torch.cat(parts) if len(parts) > 1 else parts[0]).float()
-        if not logits.amax(-1).isfinite().all():
-            raise JobEnd(
-                "The model gave NaN or infinite logits. Its weights may be damaged, or a 16-bit "
-                "--dtype may have overflowed."
-            )
-        return logits
+        """[wanted positions in order, V] in float32. A GPU may still be computing them."""
+        batches = self._plan(feeds)
+        self.rows_computed = sum(len(batch.tokens) for batch in batches)
+        parts = [self._forward(batch) for batch in batches]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).float()
 
     def _plan(self, feeds: list[Feed]) -> list[Batch]:
         sequences = [self.cache.sequences[feed.slot] for feed in feeds]
@@ -58,11 +45,11 @@ class Runner:
             end = len(sequence.tokens)
             self.cache.reserve(sequence, end)
             while (start := sequence.computed) < end:
-                if len(batches[-1].tokens) == CHUNK_TOKENS:
+                if len(batches[-1].tokens) == self._most_rows:
                     batches.append(Batch())
                 batch = batches[-1]
                 row = len(batch.tokens)
-                stop = sequence.computed = min(end, start + CHUNK_TOKENS - row)
+                stop = sequence.computed = min(end, start + self._most_rows - row)
                 batch.tokens += sequence.tokens[start:stop]
                 batch.wanted += range(row + max(end - feed.wanted - start, 0), len(batch.tokens))
                 batch.segments.append((row, stop - start, start))

@@ -1,5 +1,6 @@
 """The token ids that an ensemble may generate."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +18,15 @@ class ModelView:
     ids: NDArray[np.int64]  # [V], ascending
     absent: NDArray[np.int64]  # places in `ids` where this model has probability 0
 
-    def select(self, logits: torch.Tensor) -> torch.Tensor:
+    def selector(
+        self, head_size: int, device: torch.device
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
         """[positions, head size] -> [positions, V]"""
         if not len(self.absent) and self.ids[-1] == len(self.ids) - 1:
-            return logits[:, : len(self.ids)]
-        columns = torch.from_numpy(self.ids.clip(max=logits.shape[1] - 1)).to(logits.device)
-        absent = torch.from_numpy(self.absent).to(logits.device)
-        return logits.index_select(1, columns).index_fill_(1, absent, -torch.inf)
+            return lambda logits: logits[:, : len(self.ids)]
+        columns = torch.from_numpy(self.ids.clip(max=head_size - 1)).to(device)
+        absent = torch.from_numpy(self.absent).to(device)
+        return lambda logits: logits.index_select(1, columns).index_fill_(1, absent, -torch.inf)
 
 
 class _Tokens:

@@ -4,13 +4,23 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from specfed_mpi.protocols.noise import Stream, exponential
-from specfed_mpi.protocols.sampling import Sampling
+from specfed_mpi.protocols.sampling import Sampling, to_host
 from specfed_mpi.protocols.types import Candidates, Place
 
 ASKS = 4
 _GROWTH = 8
+
+
+def highest(
+    scores: torch.Tensor, ids: torch.Tensor, count: int
+) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    """Each row's best scores and their tokens, in one copy to the host."""
+    top = scores.topk(count)
+    both = to_host(torch.cat([top.values, ids[top.indices].int().view(torch.float32)], 1)).numpy()
+    return both[:, :count], both[:, count:].view(np.int32)
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Race:
     weights: list[float]
     reach: float
     cap: int
+    uses_triton: bool = False  # on a GPU
 
     @property
     def _exponent(self) -> float:
@@ -35,7 +46,7 @@ class Race:
         scores = self.sampling.probabilities(logits)
         if self._exponent == 0:
             return scores
-        noise = exponential(self.sampling.seed, places, Stream.RACE, ids)
+        noise = exponential(self.sampling.seed, places, Stream.RACE, ids, self.uses_triton)
         if self._exponent > 1:
             scores.log_().div_(self._root).exp_()
         elif self._exponent < 1:
@@ -47,9 +58,8 @@ class Race:
         size, is_last = scores.shape[-1], ask == ASKS - 1
         cap = size if is_last else min(self.cap * _GROWTH**ask, size)
         reach = np.inf if is_last else (self.reach * _GROWTH**ask) ** (1 / self._root)
-        top = scores.topk(min(cap + 1, size))
-        best = np.pad(top.values.cpu().numpy(), ((0, 0), (0, 1)))  # the bound is 0 if all are sent
-        tokens = ids[top.indices].cpu().numpy()
+        best, tokens = highest(scores, ids, min(cap + 1, size))
+        best = np.pad(best, ((0, 0), (0, 1)))  # the bound is 0 if all are sent
         counts = ((best[:, :cap] >= best[:, :1] / reach) & (best[:, :cap] > 0)).sum(-1)
         return [
             Candidates(

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from specfed_mpi.jit import helper, kernel
 from specfed_mpi.protocols.types import Place
 
-_BITS = 40
 _BELOW_ONE = 1 - 2.0**-24
 
 
@@ -29,8 +28,8 @@ def _key(seed: int, place: Place, stream: Stream) -> int:
 
 
 @helper
-def hash_ids(ids: Any, key: Any) -> Any:
-    """40 bits from SplitMix64's finaliser, for int64 scalars in numba and tensors in torch alike.
+def hash_ids(ids: "Any", key: "Any") -> "Any":  # quoted, or Triton would try to compile them
+    """40 bits from SplitMix64's finaliser, for int64 in numba, torch and Triton alike.
 
     The constants are written as signed numbers, and masks make the signed shifts logical.
     """
@@ -38,7 +37,7 @@ def hash_ids(ids: Any, key: Any) -> Any:
     bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * -0x40A7B892E31B1A47
     bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * -0x6B2FB644ECCEEE15
     bits = bits ^ ((bits >> 31) & (2**33 - 1))
-    return (bits >> (64 - _BITS)) & (2**_BITS - 1)
+    return (bits >> 24) & (2**40 - 1)
 
 
 @kernel()
@@ -50,14 +49,21 @@ def _hash_on_cpu(ids: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.
     return bits
 
 
-def exponential(seed: int, places: list[Place], stream: Stream, ids: torch.Tensor) -> torch.Tensor:
+def exponential(
+    seed: int, places: list[Place], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
+) -> torch.Tensor:
     """[places, ids] of Exponential(1) in float32: finite, never 0, and finest near 0."""
-    keys = torch.tensor([_key(seed, place, stream) for place in places], device=ids.device)
+    keys = torch.tensor([_key(seed, place, stream) for place in places])
+    keys = keys.to(ids.device, non_blocking=True)
     if ids.is_cpu:
         bits = torch.from_numpy(_hash_on_cpu(ids.numpy(), keys.numpy()))
+    elif uses_triton:
+        from specfed_mpi.protocols.gpu_noise import hash_on_gpu
+
+        bits = hash_on_gpu(ids, keys)
     else:
         bits = hash_ids(ids, keys[:, None]).float()
-    return bits.add_(0.5).mul_(-(2.0**-_BITS)).clamp_(min=-_BELOW_ONE).log1p_().neg_()
+    return bits.add_(0.5).mul_(-(2.0**-40)).clamp_(min=-_BELOW_ONE).log1p_().neg_()
 
 
 def uniform(seed: int, place: Place, stream: Stream) -> float:

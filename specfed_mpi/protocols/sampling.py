@@ -5,6 +5,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from specfed_mpi.errors import JobEnd
+
+
+def to_host(rows: torch.Tensor) -> torch.Tensor:
+    """The one wait for a GPU. A bad logit makes its whole row NaN, which shows only here."""
+    rows = rows.cpu()
+    if np.isnan(rows.numpy()[:, 0]).any():
+        raise JobEnd(
+            "The model gave NaN or infinite logits. Its weights may be damaged, or a 16-bit "
+            "--dtype may have overflowed."
+        )
+    return rows
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -28,6 +41,10 @@ class Sampling:
         if self.has_filters:
             kept = kept.masked_fill(self._filtered(tempered).isneginf(), -torch.inf)
         return kept.softmax(-1)
+
+    def distributions(self, logits: torch.Tensor) -> torch.Tensor:
+        """The probabilities on the host, for the paper's protocols."""
+        return to_host(self.probabilities(logits))
 
     def _filtered(self, logits: torch.Tensor) -> torch.Tensor:
         """The same support as transformers' top-k, top-p and min-p warpers, in that order."""

@@ -1,7 +1,5 @@
 """Tables and figures from finished or running runs. Imports neither MPI nor torch."""
 
-from specfed_mpi.errors import InputError
-
 try:
     from specfed_mpi.report import figures
     from specfed_mpi.report.quality import quality_table
@@ -13,7 +11,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 __all__ = [
-    "InputError",
     "Run",
     "audit_table",
     "figures",

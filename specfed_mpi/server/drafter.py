@@ -1,6 +1,8 @@
 """The two sources of guesses on rank 0: the draft model, and repeats of earlier text."""
 
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -12,6 +14,8 @@ from specfed_mpi.server.sequence import Guess, Sequence
 
 _LONGEST_NGRAM = 5
 
+Result = TypeVar("Result")
+
 
 class DraftModel:
     def __init__(self, runner: Runner, card: Card, cost: Cost) -> None:
@@ -22,8 +26,8 @@ class DraftModel:
         length = len(sequence.tokens) + len(sequence.guesses)
         return bool(sequence.draft and len(sequence.draft.prompt) + length <= self._card.context)
 
-    def logits(self, sequences: list[Sequence]) -> torch.Tensor:
-        """[sequences, V] for the position after each one's guesses."""
+    def step(self, sequences: list[Sequence], read: Callable[[torch.Tensor], Result]) -> Result:
+        """Reads the logits, [sequences, V], for the position after each one's guesses."""
         began, feeds = time.perf_counter(), []
         for sequence in sequences:
             assert sequence.draft
@@ -36,11 +40,11 @@ class DraftModel:
                 feed._replace(tokens=[min(t, self._card.head_size - 1) for t in feed.tokens])
             )
         try:
-            logits = self._runner.logits(feeds)
+            result = read(self._runner.logits(feeds))  # timed too, since this waits for a GPU
         except JobEnd as error:
             raise JobEnd(f"rank 0 (the draft {self._card.name}): {error}") from None
         self.cost.observe(self._runner.rows_computed, time.perf_counter() - began)
-        return logits
+        return result
 
     def release(self, sequence: Sequence) -> None:
         self._runner.cache.release(sequence.slot)

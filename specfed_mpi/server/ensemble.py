@@ -124,8 +124,8 @@ class Ensemble:
         ]
         self._federation.call("load", [(assignment,) for assignment in assignments], load_draft)
         draft, protocol = drafts[0] if drafts else None, self._protocol
-        forecast = Forecast(costs, resources.turns)
-        guesser = Guesser(protocol.verifier(draft), draft, forecast, self._vocabulary.members)
+        forecast, verifier = Forecast(costs, resources.turns), protocol.verifier(draft)
+        guesser = Guesser(verifier, draft, forecast, self._vocabulary.members)
         pacer: Pacer
         if isinstance(settings.gamma, int):
             pacer = FixedPacer(guesser, settings.gamma)
@@ -133,4 +133,4 @@ class Ensemble:
             assert isinstance(protocol, ExactProtocol)
             pacer = AdaptivePacer(guesser, protocol.race)
         rounds = Rounds(self._federation, self._wire, protocol.decode)
-        return RoundLoop(pacer, guesser, rounds, resources, self._federation.stop)
+        return RoundLoop(pacer, verifier, draft, forecast, rounds, resources, self._federation.stop)

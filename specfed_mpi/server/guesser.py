@@ -24,7 +24,7 @@ class Guesser:
         if not self.draft or not (readable := list(filter(self.draft.can_read, sequences))):
             return {}
         places = [sequence.place(len(sequence.guesses)) for sequence in readable]
-        guesses = self.verifier.guesses(self.draft.logits(readable), places)
+        guesses = self.draft.step(readable, lambda logits: self.verifier.guesses(logits, places))
         return dict(zip(readable, guesses, strict=True))
 
     def _from_ngrams(self, sequences: list[Sequence]) -> Guesses:

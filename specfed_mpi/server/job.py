@@ -91,16 +91,17 @@ class _Job:
         for rank, machine in enumerate(federation.call("greet", greeting, lambda: None), 1):
             link.names[rank] = f"rank {rank} on {machine.host} ({settings.workers[rank - 1]})"
         drafts: list[Any] = []
+        names, modes = [settings.draft, *settings.workers], [settings.gpu_mode] * link.size
+        draft, *models = zip(names, settings.device, settings.dtype, modes, strict=True)
 
         def describe_draft() -> None:
             # torch is imported only now, so that bad input is refused at once.
             from specfed_mpi.models.loading import LocalModel
 
             if settings.draft != "none" and (settings.gamma or settings.audit_k):
-                drafts.append(LocalModel(settings.draft, settings.device[0], settings.dtype[0]))
+                drafts.append(LocalModel(*draft))
 
-        models = list(zip(settings.workers, settings.device[1:], settings.dtype[1:], strict=True))
-        cards = federation.call("describe", models, describe_draft)
+        cards = federation.call("describe", list(models), describe_draft)
         from specfed_mpi.server.ensemble import Ensemble
 
         return Ensemble(settings, federation, cards, drafts[0] if drafts else None)

@@ -6,19 +6,23 @@ from dataclasses import dataclass
 from functools import partial
 
 from specfed_mpi.server.admission import Admission
-from specfed_mpi.server.guesser import Guesser
+from specfed_mpi.server.drafter import DraftModel
+from specfed_mpi.server.forecast import Forecast
 from specfed_mpi.server.pacing import Pacer
 from specfed_mpi.server.recorder import Recorder
 from specfed_mpi.server.resources import Resources
 from specfed_mpi.server.rounds import RoundMeter, Rounds
 from specfed_mpi.server.sequence import Sequence
+from specfed_mpi.server.verifiers import Verifier
 from specfed_mpi.signals import StopSignal
 
 
 @dataclass
 class RoundLoop:
     pacer: Pacer
-    guesser: Guesser
+    verifier: Verifier
+    draft: DraftModel | None
+    forecast: Forecast
     rounds: Rounds
     resources: Resources
     stop: StopSignal
@@ -34,7 +38,7 @@ class RoundLoop:
     def _cycle(self) -> None:
         plans = self.pacer.plans(list(self.admission.active))
         while True:
-            meter = RoundMeter(len(self.guesser.forecast.workers))
+            meter = RoundMeter(len(self.forecast.workers))
             with meter.timing("draft_seconds"):
                 plan = next(plans, None)
             if plan is None:
@@ -52,7 +56,7 @@ class RoundLoop:
             self.recorder.round(meter.row)
 
     def _score(self, depths: dict[Sequence, int], workers: list[int], meter: RoundMeter) -> None:
-        forecast, row = self.guesser.forecast, meter.row
+        forecast, row = self.forecast, meter.row
         rows = self.rounds.score(depths, workers, meter)
         for cost, count, seconds in zip(
             forecast.workers, rows, row["compute_seconds"], strict=True
@@ -71,13 +75,11 @@ class RoundLoop:
             sequence.accepted_run = 0
         ask_again = partial(self.rounds.ask_again, meter=meter)
         while sequences := [sequence for sequence in sequences if sequence.is_answered]:
-            for sequence, (token, metrics) in self.guesser.verifier.decide(
-                sequences, ask_again
-            ).items():
+            for sequence, (token, metrics) in self.verifier.decide(sequences, ask_again).items():
                 if not sequence.tokens:
                     sequence.first_token_at = time.perf_counter()
                 if guess := sequence.commit(token, metrics):
-                    self.guesser.forecast.chances.observe(guess.evidence, guess.token == token)
+                    self.forecast.chances.observe(guess.evidence, guess.token == token)
             meter.row["committed_tokens"] += len(sequences)
 
     def _retire(self) -> None:
@@ -85,5 +87,5 @@ class RoundLoop:
             self.recorder.finished(finished)
         for sequence in finished:
             self.rounds.released.append(sequence.slot)
-            if self.guesser.draft:
-                self.guesser.draft.release(sequence)
+            if self.draft:
+                self.draft.release(sequence)

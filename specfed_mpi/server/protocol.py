@@ -30,7 +30,8 @@ class ExactProtocol:
     def __init__(self, settings: Settings, vocabulary: Vocabulary, wire: Wire) -> None:
         self._vocabulary, self._wire = vocabulary, wire
         assert settings.reach
-        self.race = Race(_sampling(settings), settings.weights, settings.reach, settings.cap)
+        sampling, uses_triton = _sampling(settings), settings.gpu_mode != "plain"
+        self.race = Race(sampling, settings.weights, settings.reach, settings.cap, uses_triton)
         if settings.draft == "none" and settings.gamma != 0:
             say("Note: there is no draft model. One named with --draft can speed up small batches.")
 
@@ -97,7 +98,7 @@ class PaperProtocol:
         if not self._cases:
             return PaperVerifier(*parts)
 
-        def draft_logits(sequences: list[Sequence]) -> torch.Tensor:
+        def draft_distributions(sequences: list[Sequence]) -> torch.Tensor:
             assert draft
             if unread := [sequence for sequence in sequences if not draft.can_read(sequence)]:
                 raise InputError(
@@ -105,10 +106,10 @@ class PaperProtocol:
                     f"{unread[0].prompt.index} to its end. Lower --max-new-tokens, or choose a "
                     "draft with a longer context."
                 )
-            return draft.logits(sequences)
+            return draft.step(sequences, self._sampling.distributions)
 
         verifier = AuditingVerifier(*parts)
         verifier.audit_with(
-            Scheme("dense").build(self._size, self._size), self._audited, draft_logits
+            Scheme("dense").build(self._size, self._size), self._audited, draft_distributions
         )
         return verifier

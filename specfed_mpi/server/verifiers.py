@@ -9,7 +9,7 @@ import torch
 from specfed_mpi.errors import JobEnd
 from specfed_mpi.models.vocabulary import Vocabulary
 from specfed_mpi.protocols.compression import Compressor, epsilon_of
-from specfed_mpi.protocols.exact import ASKS, Race
+from specfed_mpi.protocols.exact import ASKS, Race, highest
 from specfed_mpi.protocols.noise import Stream
 from specfed_mpi.protocols.paper import Speculation, audit, average
 from specfed_mpi.protocols.sampling import Sampling
@@ -34,13 +34,11 @@ class ExactVerifier:
         self.race, self._ids = race, torch.from_numpy(vocabulary.ids)
 
     def guesses(self, logits: torch.Tensor, places: list[Place]) -> list[Guess]:
-        ids = self._ids.to(logits.device)
-        top = self.race.scores(logits, places, ids).topk(2)
+        ids = self._ids = self._ids.to(logits.device)
+        scores, tokens = highest(self.race.scores(logits, places, ids), ids, 2)
         return [
             Guess(token, "draft", evidence_of("draft", best, second))
-            for token, (best, second) in zip(
-                ids[top.indices[:, 0]].tolist(), top.values.tolist(), strict=True
-            )
+            for token, (best, second) in zip(tokens[:, 0].tolist(), scores.tolist(), strict=True)
         ]
 
     def decide(self, sequences: list[Sequence], ask_again: AskAgain) -> dict[Sequence, Verdict]:
@@ -72,11 +70,8 @@ class PaperVerifier:
         self._ids, self._weights = vocabulary.ids, weights
         self._compressors, self._entries = compressors, entries
 
-    def _distributions(self, logits: torch.Tensor) -> torch.Tensor:
-        return self._speculation.sampling.probabilities(logits).cpu()
-
     def guesses(self, logits: torch.Tensor, places: list[Place]) -> list[Guess]:
-        distributions = self._distributions(logits)
+        distributions = self._speculation.sampling.distributions(logits)
         drawn = self._ids[self._speculation.draw(distributions, places, Stream.DRAFT)].tolist()
         return [
             Guess(token, "draft", ("draft", 0), q)
@@ -105,15 +100,14 @@ class AuditingVerifier(PaperVerifier):
         self,
         dense: Compressor,
         cases: list[Compressor],
-        draft_logits: Callable[[list[Sequence]], torch.Tensor],
+        draft_distributions: Callable[[list[Sequence]], torch.Tensor],
     ) -> None:
-        self._dense, self._cases, self._draft_logits = dense, cases, draft_logits
+        self._dense, self._cases, self._draft_distributions = dense, cases, draft_distributions
 
     def decide(self, sequences: list[Sequence], ask_again: AskAgain) -> dict[Sequence, Verdict]:
         drafts = {s: s.guesses[0].distribution for s in sequences if s.guesses}
         if undrafted := [sequence for sequence in sequences if not sequence.guesses]:
-            logits = self._draft_logits(undrafted)
-            drafts.update(zip(undrafted, self._distributions(logits), strict=True))
+            drafts.update(zip(undrafted, self._draft_distributions(undrafted), strict=True))
         verdicts = {}
         for sequence, q in drafts.items():
             assert q is not None

@@ -45,7 +45,6 @@ def rms_norm(hidden: Floats, weight: Floats, epsilon: float) -> Floats:
 
 @kernel(parallel=True)
 def gated_silu(halves: Floats) -> Floats:
-    """silu(left half) * right half"""
     width = halves.shape[1] // 2
     out = np.empty((len(halves), width), np.float32)
     for row in parallel_range(len(halves)):
@@ -55,12 +54,11 @@ def gated_silu(halves: Floats) -> Floats:
     return out
 
 
-@kernel()
+@kernel(parallel=True)
 def rotate(states: Floats, heads: int, cos: Floats, sin: Floats) -> None:
-    """Rotates the first `heads` of [rows, all heads, dimension] by cos, sin [rows, dimension]."""
     half = states.shape[2] // 2
-    for row in range(len(states)):
-        cosines, sines = cos[row], sin[row]
+    for row in parallel_range(len(states)):
+        cosines, sines = cos[row, 1], sin[row, 1]
         for head in range(heads):
             low, high = states[row, head, :half], states[row, head, half:]
             for index in range(half):

@@ -18,6 +18,7 @@ _STORAGE = {
     torch.bfloat16: tile.BFLOAT16,
     torch.float16: tile.FLOAT16,
 }
+_PIECE_WORDS = 2**26
 _LEAD = 1024  # words by which a lone tile prefetches ahead of itself
 
 
@@ -33,11 +34,12 @@ def aligned_empty(*shape: int) -> Floats:
 def _pack(words: NDArray[np.int32], panels: NDArray[np.int32]) -> None:
     """words [columns, steps] -> panels [columns / PANEL, steps, PANEL]"""
     for panel in parallel_range(len(panels)):
-        source, target = words[panel * PANEL : (panel + 1) * PANEL], panels[panel]
-        for first in range(0, len(target), 16):
-            for column in range(PANEL):
-                for step in range(first, min(first + 16, len(target))):
-                    target[step, column] = source[column, step]
+        target = panels[panel]
+        for first in range(0, PANEL, 8):  # more streams at once would evict each other
+            source = words[panel * PANEL + first :]
+            for step in range(len(target)):
+                for column in range(8):
+                    target[step, first + column] = source[column, step]
 
 
 @kernel()
@@ -85,39 +87,70 @@ def _multiply(
             )
 
 
-def _quantised(weight: torch.Tensor) -> torch.Tensor:
-    """Each row as its float32 scale, then its 8-bit levels."""
-    levels = weight.to(torch.float32, copy=True)
-    scale = levels.abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
-    return torch.cat([scale.view(torch.int8), levels.div_(scale).round_().to(torch.int8)], dim=1)
+@kernel()
+def _quantised(weight: Floats) -> NDArray[np.int32]:
+    """Each row as words: its float32 scale, then its 8-bit levels."""
+    words = np.empty((len(weight), 1 + weight.shape[1] // 4), np.int32)
+    for row in range(len(weight)):
+        values, bits, top = weight[row], weight[row].view(np.int32), np.int32(0)
+        for index in range(len(bits)):  # magnitudes sort as their bits do, which vectorises
+            top = max(top, np.int32(bits[index] & 0x7FFFFFFF))
+        scale = np.float32(np.int32(top).view(np.float32) / 127 + 1e-30)
+        words[row, 0], levels = scale.view(np.int32), words[row, 1:].view(np.int8)
+        for index in range(len(levels)):
+            levels[index] = np.int32(np.rint(values[index] / scale))
+    return words
+
+
+class Packing:
+    """How one model's matrices are stored, and the memory that they share."""
+
+    def __init__(self, quantise: bool = False, round_inputs: bool = False) -> None:
+        self.quantise, self._round_inputs = quantise, round_inputs
+        self._spare = aligned_empty(0)
+
+    def storage(self, dtype: torch.dtype) -> int:
+        if self.quantise:
+            return tile.INT8
+        return tile.BFLOAT16_PAIRS if self._round_inputs else _STORAGE[dtype]
+
+    def panels(self, count: int, steps: int) -> NDArray[np.int32]:
+        """Cut from large pieces, since only those get huge pages, which fill and stream faster."""
+        size = count * steps * PANEL
+        if size > len(self._spare):
+            self._spare = aligned_empty(max(size, _PIECE_WORDS))
+        words, self._spare = self._spare[:size], self._spare[size:]
+        return words.view(np.int32).reshape(count, steps, PANEL)
 
 
 class PackedMatrix:
-    """`inputs @ cat(weights).T + bias`. Weights keep their own type unless `quantise` is set."""
+    """`inputs @ cat(weights).T + bias`. Weights keep their own type unless they are quantised."""
 
     def __init__(
-        self, weights: list[torch.Tensor], bias: torch.Tensor | None = None, quantise: bool = False
+        self, weights: list[torch.Tensor], bias: torch.Tensor | None, packing: Packing
     ) -> None:
         self.columns, self.width = sum(map(len, weights)), weights[0].shape[1]
         self.bias = None if bias is None else bias.detach().float().numpy().copy()
         self.dtype = weights[0].dtype
         if self.dtype == torch.float16 and not tile.CAN_WIDEN_FLOAT16:
             self.dtype = torch.float32
-        self.storage = tile.INT8 if quantise else _STORAGE[self.dtype]
+        self.storage = packing.storage(self.dtype)
         per_word = tile.WEIGHTS_PER_WORD[self.storage]
         self.padding = -self.width % per_word
         self.steps = (self.width + self.padding) // per_word
         if self.padding or any(len(weight) % PANEL for weight in weights):
             margins = (0, self.padding, 0, -self.columns % PANEL)
             weights = [functional.pad(torch.cat(weights), margins)]
-        shape = -(-self.columns // PANEL), self.steps + quantise, PANEL
-        self.panels = aligned_empty(*shape).view(np.int32)
+        self.panels = packing.panels(-(-self.columns // PANEL), self.steps + packing.quantise)
         start = 0
         for weight in weights:
-            for part in weight.detach().split(1024) if quantise else [weight.detach()]:
-                stored = _quantised(part) if quantise else part.to(self.dtype).contiguous()
+            for part in weight.detach().split(1024 if packing.quantise else len(weight)):
+                if packing.quantise:
+                    words = _quantised(part.float().contiguous().numpy())
+                else:
+                    words = part.to(self.dtype).contiguous().view(torch.int32).numpy()
                 end = start + len(part) // PANEL
-                _pack(stored.view(torch.int32).numpy(), self.panels[start:end])
+                _pack(words, self.panels[start:end])
                 start = end
 
     def __call__(self, inputs: Floats) -> Floats:
@@ -136,6 +169,8 @@ class PackedMatrix:
         if self.padding:
             inputs = np.pad(inputs, ((0, 0), (0, self.padding)))
         inputs = np.ascontiguousarray(inputs)
+        if self.storage == tile.BFLOAT16_PAIRS:
+            inputs = torch.from_numpy(inputs).bfloat16().view(torch.int16).numpy().view(np.float32)
         _multiply(inputs, self.panels, self.storage, self.steps, out, accumulate)
         if self.bias is not None:
             out[:, : self.columns] += self.bias

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from specfed_mpi.models.cpu.matmul import PackedMatrix
+from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
 
 _LIBC = ctypes.CDLL(None)
 
@@ -34,11 +34,11 @@ class PackedEmbedding(nn.Module):
 
 
 class PackedExperts(nn.Module):
-    def __init__(self, experts: Any, quantise: bool) -> None:
+    def __init__(self, experts: Any, packing: Packing) -> None:
         super().__init__()
         self.activation = experts.act_fn
         self.ups, self.downs = (
-            [PackedLinear(_consume([weight], None, quantise)) for weight in weights]
+            [PackedLinear(consume([weight], None, packing)) for weight in weights]
             for weights in (experts.gate_up_proj, experts.down_proj)
         )
 
@@ -55,14 +55,14 @@ class PackedExperts(nn.Module):
         return out
 
 
-def _consume(
-    weights: list[torch.Tensor], bias: torch.Tensor | None, quantise: bool
+def consume(
+    weights: list[torch.Tensor], bias: torch.Tensor | None, packing: Packing
 ) -> PackedMatrix:
     """Packs weights that nothing reads again.
 
     A mapped checkpoint stays resident until its last tensor goes, which would double the peak.
     """
-    matrix = PackedMatrix(weights, bias, quantise)
+    matrix = PackedMatrix(weights, bias, packing)
     for weight in weights:
         start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
         size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -71,20 +71,11 @@ def _consume(
     return matrix
 
 
-def take_side_by_side(owner: Any, names: list[str], quantise: bool) -> PackedMatrix:
-    """Removes linear layers that read the same input, and returns them as one matrix."""
-    layers = [getattr(owner, name) for name in names]
-    for name in names:
-        delattr(owner, name)
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return _consume([layer.weight for layer in layers], bias, quantise)
-
-
-def pack_model(model: Any, quantise: bool) -> None:
+def pack_model(model: Any, packing: Packing) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = embedding.weight.data_ptr() == head.weight.data_ptr()
-    head_matrix = _consume([head.weight], head.bias, quantise)
-    table = head_matrix if is_tied else _consume([embedding.weight], None, quantise)
+    head_matrix = consume([head.weight], head.bias, packing)
+    table = head_matrix if is_tied else consume([embedding.weight], None, packing)
     model.set_output_embeddings(PackedLinear(head_matrix))
     model.set_input_embeddings(
         PackedEmbedding(table, getattr(embedding, "scalar_embed_scale", 1.0))
@@ -94,8 +85,8 @@ def pack_model(model: Any, quantise: bool) -> None:
         module = model.get_submodule(name) if ".experts." not in name else None
         if isinstance(module, nn.Linear | Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            model.set_submodule(name, PackedLinear(_consume([weight], module.bias, quantise)))
+            model.set_submodule(name, PackedLinear(consume([weight], module.bias, packing)))
         elif name.endswith(".experts"):
-            model.set_submodule(name, PackedExperts(module, quantise))
+            model.set_submodule(name, PackedExperts(module, packing))
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32, copy=True)

@@ -9,7 +9,7 @@ import torch
 
 from specfed_mpi.jit import kernel, parallel_range
 from specfed_mpi.models.attention import Layer
-from specfed_mpi.models.batch import Batch, Indices
+from specfed_mpi.models.batch import Batch, Indices, Inputs
 from specfed_mpi.models.cache import BLOCK
 from specfed_mpi.models.cpu.elementwise import exp, total
 from specfed_mpi.models.cpu.matmul import Floats, aligned_empty
@@ -173,13 +173,13 @@ class CpuPages:
         self._keys = aligned_empty(layers, blocks, heads, BLOCK // PANEL, dimension, PANEL)
         self._values = aligned_empty(layers, blocks, heads, -(-dimension // PANEL), BLOCK, PANEL)
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: Batch) -> Inputs:
         self._writes = batch.slots, np.array(batch.copies, np.int64).reshape(-1, 3)
         self._segments, self._table = np.array(batch.segments, np.int64), batch.table
         self._threads = numba.get_num_threads()
+        return batch.inputs(torch.device("cpu"))
 
     def attend_arrays(self, layer: Layer, states: Floats) -> Floats:
-        """states [rows, query heads, then key heads, then value heads, dimension]"""
         keys, values = self._keys[layer.index], self._values[layer.index]
         _store(keys, values, states, *self._writes)
         scaling, softcap = float(layer.scaling), float(layer.softcap)
@@ -195,8 +195,5 @@ class CpuPages:
             softcap,
         )
 
-    def attend(
-        self, layer: Layer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> torch.Tensor:
-        states = torch.cat([query, key, value], dim=1).contiguous()
-        return torch.from_numpy(self.attend_arrays(layer, states.numpy()))
+    def attend(self, layer: Layer, states: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self.attend_arrays(layer, states.contiguous().numpy()))

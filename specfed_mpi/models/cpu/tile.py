@@ -21,8 +21,10 @@ PANEL = 2 * LANES
 
 # A panel is [steps, PANEL] 32-bit words. A word holds consecutive inputs' weights for one column.
 # An INT8 panel starts with one extra row: each column's float32 scale.
-FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
-WEIGHTS_PER_WORD = (1, 2, 2, 4)
+# BFLOAT16_PAIRS has BFLOAT16's panels, but the inputs come in such words too.
+FLOAT32, BFLOAT16, FLOAT16, INT8, BFLOAT16_PAIRS = range(5)
+WEIGHTS_PER_WORD = (1, 2, 2, 4, 2)
+CAN_MULTIPLY_PAIRS = {"+avx512f", "+avx512bf16"} <= set(FEATURES)
 CAN_WIDEN_FLOAT16 = "+f16c" in FEATURES or platform.machine() in ("aarch64", "arm64")
 
 _INDEX, _WORD = ir.IntType(64), ir.IntType(32)
@@ -54,6 +56,8 @@ class _Emitter:
         def each(value: int) -> Any:
             return ir.Constant(_WORDS, [value] * LANES)
 
+        if storage == BFLOAT16_PAIRS:
+            return words
         if storage == FLOAT32:
             return build.bitcast(words, _FLOATS)
         if storage == BFLOAT16:
@@ -70,8 +74,15 @@ class _Emitter:
         first = self.builder.insert_element(empty, self.builder.load(pointer), _WORD(0))
         return self.builder.shuffle_vector(first, empty, ir.Constant(_WORDS, None))
 
+    def multiply_add(self, storage: int, value: Any, weight: Any, total: Any) -> Any:
+        if storage == BFLOAT16_PAIRS:
+            pair = self.builder.bitcast(value, _WORDS)
+            return self.call("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, pair, weight)
+        return self.call(f"llvm.fmuladd.v{LANES}f32", _FLOATS, value, weight, total)
+
     def tile(self, storage: int, rows: int) -> None:
-        build, per_word, zero = self.builder, WEIGHTS_PER_WORD[storage], ir.Constant(_FLOATS, None)
+        build, zero = self.builder, ir.Constant(_FLOATS, None)
+        per_word = 1 if storage == BFLOAT16_PAIRS else WEIGHTS_PER_WORD[storage]
         starts = (0, LANES)
         sums = [[cgutils.alloca_once_value(build, zero) for _ in starts] for _ in range(rows)]
         first_word = PANEL if storage == INT8 else 0
@@ -92,7 +103,7 @@ class _Emitter:
                     value = self.splat(self.at(inputs, row, self.row_stride))
                     for total, weight in zip(sums[row], weights, strict=True):
                         terms = (value, weight, build.load(total))
-                        build.store(self.call(f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms), total)
+                        build.store(self.multiply_add(storage, *terms), total)
         for row in range(rows):
             for total, start in zip(sums[row], starts, strict=True):
                 result = build.load(total)
@@ -136,7 +147,8 @@ def tile_product(
         done = builder.append_basic_block("done")
         switch = builder.switch(builder.add(builder.shl(values[0], _INDEX(8)), values[1]), done)
         known = isinstance(storage, types.IntegerLiteral)
-        for each_storage in [storage.literal_value] if known else range(len(WEIGHTS_PER_WORD)):
+        storages = range(BFLOAT16_PAIRS + CAN_MULTIPLY_PAIRS)
+        for each_storage in [storage.literal_value] if known else storages:
             for each_rows in range(1, TILE_ROWS + 1):
                 block = builder.append_basic_block("tile")
                 switch.add_case(_INDEX((each_storage << 8) + each_rows), block)

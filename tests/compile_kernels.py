@@ -1,0 +1,53 @@
+"""Turns the package's Triton launches into compilations for real GPUs, and checks that they fit."""
+
+import re
+import subprocess
+import tempfile
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from specfed_mpi.models.attention import Layer
+from specfed_mpi.models.batch import Batch
+from specfed_mpi.models.gpu.pages import FusedPages
+from specfed_mpi.protocols.gpu_noise import hash_on_gpu
+
+SHARED_BYTES = 99 * 1024  # the least that a block gets on Ampere or later
+
+
+def compile_only(kernel, grid, *arguments, **options):
+    compiled = kernel.warmup(*arguments, grid=grid, **options)
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = re.search(r"REG:\d+ STACK:(\d+)", subprocess.check_output(command, text=True))
+    print(compiled.name, options, usage[0], f"SHARED:{compiled.metadata.shared}")
+    assert compiled.metadata.shared <= SHARED_BYTES
+    assert usage[1] == "0", "registers spill"
+
+
+def pretend_gpu(capability):
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # kernels are kept by device
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+if __name__ == "__main__":
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(compile_only, kernel, grid)
+    for capability, dtype, heads, key_heads, dimension, softcap in [
+        (90, torch.bfloat16, 40, 40, 128, 0),  # LLaMA-13B
+        (80, torch.float16, 28, 4, 128, 0),  # Qwen2-7B
+        (90, torch.bfloat16, 16, 8, 256, 50),  # Gemma 2 9B
+        (90, torch.float32, 12, 12, 64, 0),  # LLaMA-68M
+    ]:
+        pretend_gpu(capability)
+        pages = FusedPages((1, key_heads, dimension), 1, torch.device("cpu"), dtype, 1)
+        pages.begin(Batch([0], [0], [(0, 1, 0)], [[0]]))
+        pages.attend(Layer(0, 0.1, 0, softcap), torch.zeros(1, heads + 2 * key_heads, dimension))
+    hash_on_gpu(torch.arange(152_000), torch.tensor([5]))

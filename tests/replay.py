@@ -1,0 +1,55 @@
+"""Stands in for CUDA graphs on a CPU.
+
+Like a graph, a replay repeats the recorded kernels on the recorded memory and runs no Python of
+the model's, so anything that a pass takes from the host is frozen and gives wrong logits.
+"""
+
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from specfed_mpi.models.gpu import pages
+
+# These wait for the device or copy from the host, which a capture forbids.
+FORBIDDEN = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "lift_fresh")
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self._kernel = [], pages.attend_tile
+
+    def _call(self, function, arguments, options):
+        result = function(*arguments, **options)
+        self.calls.append((function, arguments, options, result))
+        return result
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        assert function.overloadpacket.__name__ not in FORBIDDEN, function
+        return self._call(function, arguments, options or {})
+
+    def __getitem__(self, grid):
+        def launch(*arguments, **options):
+            with _disable_current_modes():
+                self._call(self._kernel[grid], arguments, options)
+
+        return launch
+
+
+class Replayer:
+    def record(self, run):
+        tape = _Tape()
+        with mock.patch.object(pages, "attend_tile", tape), tape:
+            result = run()
+
+        def replay():
+            for function, arguments, options, recorded in tape.calls:
+                fresh = function(*arguments, **options)
+                for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+            return result
+
+        return replay

@@ -1,0 +1,42 @@
+"""Loads a runner by any route, and holds it to a reference."""
+
+import random
+
+import torch
+
+from specfed_mpi.models.loading import LocalModel
+from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.vocabulary import Vocabulary
+
+
+def load(name, blocks=40, route=None, **options):
+    model = LocalModel(name, **options)
+    model._route = route or model._route
+    model.fetch()
+    return model.load(Vocabulary([model.card]).worker_view(0), blocks)
+
+
+def exercise(runner, reference, tolerance=2e-4, rounds=12):
+    """Ragged batches with shared prefixes, rejections, and slots that are reused."""
+    draw, held = random.Random(0), {}
+    common = [draw.randrange(3, 290) for _ in range(70)]
+    for _ in range(rounds):
+        feeds = []
+        for slot in draw.sample(range(4), draw.randint(1, 4)):
+            if slot not in held or draw.random() < 0.25:
+                runner.cache.release(slot)
+                own = [draw.randrange(3, 290) for _ in range(draw.choice([0, 1, 9]))]
+                held[slot] = common[: draw.choice([1, 20, 32, 45, 64, 70])] + own, []
+                runner.cache.admit(slot, held[slot][0])
+            continuation = held[slot][1]
+            keep = draw.randint(max(len(continuation) - 4, 0), len(continuation))
+            continuation[keep:] = [draw.randrange(3, 290) for _ in range(draw.randint(0, 9))]
+            feeds.append(
+                Feed(slot, keep, continuation[keep:], draw.randint(1, len(continuation) - keep + 1))
+            )
+        wanted = [reference([*held[f.slot][0], *held[f.slot][1]])[-f.wanted :] for f in feeds]
+        logits = runner.logits(feeds).cpu()
+        assert logits.shape[1] >= 290
+        torch.testing.assert_close(
+            logits, torch.cat(wanted)[:, : logits.shape[1]], atol=tolerance, rtol=0
+        )

@@ -1,0 +1,128 @@
+"""The GPU modes. Without a GPU, Triton's interpreter and a stand-in for graphs run them."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+import oracle
+import pytest
+import tiny
+import torch
+from runners import exercise, load
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.models import routes
+from specfed_mpi.models.loading import choose_device
+from specfed_mpi.models.runner import Feed
+from specfed_mpi.protocols.noise import Stream, exponential, hash_ids
+from specfed_mpi.protocols.types import Place
+
+pytest.importorskip("triton")
+
+from replay import Replayer
+
+from specfed_mpi.models.gpu import graphs
+from specfed_mpi.protocols.gpu_noise import hash_on_gpu
+
+HAS_GPU = torch.cuda.is_available()
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="no CUDA device")]
+INTERPRETED = pytest.mark.skipif(HAS_GPU, reason="Triton compiles for the GPU instead")
+# The interpreter is slow, so it takes one family for each thing that the kernels must handle.
+AWKWARD = ["llama", "llama-wide-heads", "mistral", "qwen2-yarn", "qwen3", "gemma2", "gpt2"]
+
+
+def needs_gpu(test):
+    return ON_GPU[0](ON_GPU[1](test))
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=INTERPRETED), pytest.param("cuda", marks=ON_GPU)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setattr(graphs, "Recorder", Replayer)
+        monkeypatch.setattr(graphs, "SIZES", (1, 8, 24))
+    return request.param
+
+
+@pytest.mark.parametrize(("visible", "wanted"), [(1, 0), (4, 2)])
+def test_a_rank_takes_its_own_gpu_whether_it_sees_one_or_all(monkeypatch, visible, wanted):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setenv("SLURM_LOCALID", "2")
+    assert choose_device("cuda") == torch.device("cuda", wanted)
+    with pytest.raises(InputError, match=f"sees {visible} GPUs"):
+        choose_device("cuda:4")
+
+
+@pytest.mark.parametrize(
+    ("device", "mode", "family"),
+    [pytest.param("cpu", "graphs", family, marks=INTERPRETED) for family in AWKWARD]
+    + [
+        pytest.param("cuda", mode, family, marks=ON_GPU)
+        for mode in ("plain", "graphs")
+        for family in tiny.FAMILIES
+    ],
+    indirect=["device"],
+)
+def test_logits_equal_uncached_transformers(device, mode, family, tmp_path, monkeypatch):
+    for name in ("CPU_ROWS", "GPU_ROWS"):
+        monkeypatch.setattr(routes, name, 37)
+    monkeypatch.setattr(graphs, "SIZES", (1, 8, 24))
+    name = tiny.save(tmp_path, tiny.build(family))
+    exercise(load(name, route=mode, device=device), partial(oracle.logits, name), rounds=5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.6), ("float16", 0.08)])
+def test_sixteen_bit_arithmetic_is_close(device, dtype, tolerance, tmp_path):
+    if (device, dtype) == ("cpu", "bfloat16"):
+        pytest.skip("the interpreter has no bfloat16 products")
+    # Three query heads to a key head leave part of each tile unused.
+    model = tiny.build(num_attention_heads=6, head_dim=8)
+    name = tiny.save(tmp_path, model, dtype=torch.float16)
+    runner = load(name, route="graphs", device=device, dtype=dtype)
+    exercise(runner, partial(oracle.logits, name), tolerance, rounds=5)
+
+
+def test_graphs_on_equals_graphs_off(zoo, device):
+    options = {"device": device, "dtype": "float32"}
+    runners = [load(zoo.draft, route=mode, **options) for mode in ("fused", "graphs")]
+    for runner in runners:
+        runner.cache.admit(0, list(range(3, 33)))
+        runner.cache.admit(1, [9])
+    for keep, rows in enumerate([1, 1, 5, 12, 2]):
+        feeds = [
+            Feed(slot, keep, list(range(40 + keep, 40 + keep + rows)), rows) for slot in (0, 1)
+        ]
+        off, on = (runner.logits(feeds) for runner in runners)
+        torch.testing.assert_close(on, off, atol=2e-5, rtol=0)
+
+
+def test_the_hash_is_the_cpus(device):
+    ids, keys = torch.arange(1500) * 101, torch.tensor([0, -(2**63), 0x1234_5678_9ABC_DEF0])
+    bits = hash_on_gpu(ids.to(device), keys.to(device))
+    assert torch.equal(bits.cpu(), hash_ids(ids, keys[:, None]).float())
+
+
+@needs_gpu
+@pytest.mark.parametrize("uses_triton", [False, True])
+def test_noise_is_the_cpus(uses_triton):
+    ids, noise = torch.arange(152_000), partial(exponential, 7, [Place(3, 1, 5)], Stream.RACE)
+    torch.testing.assert_close(noise(ids.cuda(), uses_triton).cpu(), noise(ids), atol=0, rtol=1e-6)
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["plain", "fused", "graphs"])
+def test_jobs_on_cuda_and_mixed_devices_equal_the_cpus(world, zoo, mode):
+    for sampling in ({"temperature": 0}, {}, {"temperature": 0.7, "top_k": 20, "top_p": 0.9}):
+        job = zoo.job | sampling | {"dtype": "float32", "gamma": 3}
+        tokens = world.run(**job).tokens
+        for devices in ("cuda", ["cuda", "cpu", "cuda"]):
+            assert world.run(**job, device=devices, gpu_mode=mode).tokens == tokens
+
+
+def test_kernels_compile_for_real_gpus(tmp_path):
+    """Triton brings its own assembler, so this needs no GPU."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, os.path.join(os.path.dirname(__file__), "compile_kernels.py")]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("STACK:0") == 5

@@ -1,7 +1,8 @@
-"""The workloads, and how a benchmark starts one of our jobs."""
+"""The workloads, and how a benchmark runs our job and its peers."""
 
 import json
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from specfed_mpi.settings import Settings
 SMALL, MEDIUM, LARGE = (
     f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")
 )
+HERE = Path(__file__).parent
 RUN = [sys.executable, "-m", "specfed_mpi.run"]
 MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 SCRATCH = Path(tempfile.gettempdir(), "specfed-benchmarks")
@@ -46,9 +48,9 @@ def new_out() -> Path:
     return Path(tempfile.mkdtemp(dir=SCRATCH))
 
 
-def job_command(flags: list[str], out: Path) -> list[str]:
+def job_command(flags: list[str], out: Path, program: list[str] = RUN) -> list[str]:
     ranks = len(settings_of(flags).workers) + 1
-    return [MPIRUN, "-n", str(ranks), *RUN, *flags, "--out", str(out)]
+    return [MPIRUN, "-n", str(ranks), *program, *flags, "--out", str(out)]
 
 
 def check_output(command: list[str]) -> str:
@@ -58,9 +60,15 @@ def check_output(command: list[str]) -> str:
     return result.stdout
 
 
-def run_ours(flags: list[str]) -> Path:
+def patched(code: str) -> list[str]:
+    """A rank's program that runs `code` first."""
+    before = "import sys; from specfed_mpi import run; run.prepare_environment()"
+    return [sys.executable, "-c", f"{before}\n{code}\nsys.exit(run.main(sys.argv[1:]))"]
+
+
+def run_ours(flags: list[str], program: list[str] = RUN) -> Path:
     out = new_out()
-    check_output(job_command(flags, out))
+    check_output(job_command(flags, out, program))
     return out
 
 
@@ -71,3 +79,33 @@ def summary_of(out: Path) -> dict:
 def speed_of(out: Path) -> float:
     summary = summary_of(out)
     return summary["generated_tokens"] / summary["generation_seconds"]
+
+
+def script(name, *arguments):
+    return json.loads(check_output([sys.executable, str(HERE / name), *map(str, arguments)]))
+
+
+def peer(flags, name, dtype, batch_size):
+    return script("peers.py", name, dtype, batch_size, *flags)["speed"]
+
+
+def contest(options, title, ours, others, once=()):
+    """Runs all in turn, and prints each of `ours` over each other's speed in the same turn.
+
+    Those in `once` are too slow to repeat, and far behind.
+    """
+    print(f"\n{title}", flush=True)
+    entrants = {name: run for name, run in (ours | others).items() if name not in options.skip}
+    speeds = {name: [] for name in entrants}
+    for repeat in range(options.repeats):
+        for name, run in entrants.items():
+            if not repeat or name not in once:
+                speeds[name].append(run())
+    for name, values in speeds.items():
+        line = f"  {name:32} {statistics.median(values):8.2f} tokens/s, n={len(values)}"
+        for own in (own for own in ours if own in speeds and name in others):
+            ratios = [first / other for first, other in zip(speeds[own], values, strict=False)]
+            line += (
+                f"; {own}: {statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
+            )
+        print(line, flush=True)

@@ -4,20 +4,21 @@ Speeds are generated tokens per second, with prompt processing and without loadi
 """
 
 import argparse
-import json
-import statistics
-import sys
 from functools import partial
 from pathlib import Path
 
 from common import (
+    HERE,
     LARGE,
     MEDIUM,
     RUN,
     SMALL,
     check_output,
+    contest,
     new_out,
+    peer,
     run_ours,
+    script,
     settings_of,
     speed_of,
     summary_of,
@@ -28,60 +29,36 @@ from transformers import AutoConfig, AutoTokenizer
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.metrics import read_table
 
-HERE = Path(__file__).parent
 PAPER = ["--protocol", "redistribute", "--uplink-k", "320", "--uplink-dtype", "float16"]
-
-
-def script(name, *arguments):
-    return json.loads(check_output([sys.executable, str(HERE / name), *map(str, arguments)]))
 
 
 def ours(flags, *extra):
     return speed_of(run_ours([*flags, *map(str, extra)]))
 
 
-def peer(flags, name, dtype, batch_size):
-    return script("peers.py", name, dtype, batch_size, *flags)["speed"]
-
-
-def contest(options, title, entrants, once=()):
-    """The first entrant is ours. Those in `once` are too slow to repeat, and far behind."""
-    entrants = {name: run for name, run in entrants.items() if name not in options.skip}
-    speeds = {name: [] for name in entrants}
-    for repeat in range(options.repeats):
-        for name, run in entrants.items():
-            if not repeat or name not in once:
-                speeds[name].append(run())
-    print(f"\n{title}")
-    own = next(iter(speeds.values()))
-    for name, values in speeds.items():
-        ratios = [first / other for first, other in zip(own, values, strict=False)]
-        print(
-            f"  {name:28} {statistics.median(values):8.2f} tokens/s  ours is "
-            f"{statistics.median(ratios):6.2f}× "
-            f"({min(ratios):.2f}–{max(ratios):.2f}, n={len(ratios)})",
-            flush=True,
-        )
+def in_both_types(options, flags):
+    """The default, and ours in the peers' own arithmetic where that is another."""
+    entrants = {"ours": partial(ours, flags)}
+    if options.dtype != "float32":
+        entrants[f"ours in {options.dtype}"] = partial(ours, flags, "--dtype", options.dtype)
+    return entrants
 
 
 def batch(options, name):
     flags = workload(options.data, name, 32)
-    entrants = {
-        "ours": partial(ours, flags),
-        f"A, {options.dtype}": partial(peer, flags, "A", options.dtype, options.peer_batch),
-        f"B, {options.dtype}": partial(peer, flags, "B", options.dtype, options.peer_batch),
+    peers = {x: partial(peer, flags, x, options.dtype, options.peer_batch) for x in "AB"}
+    slow = {
         "A in float32": partial(peer, flags, "A", "float32", 32),
+        "C": partial(peer, flags, "C", "float16", 1),
     }
-    entrants["C"] = partial(peer, flags, "C", "float16", 1)
-    contest(options, f"{name}, 32 prompts", entrants, once=("A in float32", "C"))
+    contest(options, f"{name}, 32 prompts", in_both_types(options, flags), peers | slow, once=slow)
 
 
 def single(options, name):
     flags = [*workload(options.data, name, 4), "--batch-size", "1"]
-    entrants = {"ours": partial(ours, flags)}
-    entrants |= {letter: partial(peer, flags, letter, options.dtype, 1) for letter in "AB"}
-    entrants["C"] = partial(peer, flags, "C", "float16", 1)
-    contest(options, f"{name}, one sequence at a time", entrants)
+    peers = {letter: partial(peer, flags, letter, options.dtype, 1) for letter in "AB"}
+    peers["C"] = partial(peer, flags, "C", "float16", 1)
+    contest(options, f"{name}, one sequence at a time", {"ours": partial(ours, flags)}, peers)
 
 
 def one_worker(options, name):
@@ -90,25 +67,25 @@ def one_worker(options, name):
         "--batch-size",
         "1",
         "--workers",
+        HERE,
         LARGE,
         "--draft",
         SMALL,
     ]
-    entrants = {"ours": partial(ours, flags), "D": partial(peer, flags, "D", options.dtype, 1)}
-    contest(options, f"{name}, one worker, one sequence at a time", entrants)
+    title = f"{name}, one worker, one sequence at a time"
+    peers = {"D": partial(peer, flags, "D", options.dtype, 1)}
+    contest(options, title, {"ours": partial(ours, flags)}, peers)
 
 
 def auto(options, name):
     for prompts, base, choices in [
-        (4, ["--batch-size", "1"], [("--gamma", gamma) for gamma in (0, 2, 4)]),
-        (32, [], [("--gamma", 0), ("--gamma", 1), ("--batch-size", 16)]),
+        (4, ["--batch-size", "1"], [f"--gamma {gamma}" for gamma in (0, 2, 3, 4, 6)]),
+        (32, [], ["--gamma 0", "--gamma 1", "--gamma 0 --batch-size 16"]),
     ]:
         flags = [*workload(options.data, name, prompts), *base]
-        entrants = {"auto": partial(ours, flags)}
-        entrants |= {
-            f"{flag} {value}": partial(ours, flags, flag, value) for flag, value in choices
-        }
-        contest(options, f"{name}, {prompts} prompts {' '.join(base)}", entrants)
+        fixed = {choice: partial(ours, flags, *choice.split()) for choice in choices}
+        title = f"{name}, {prompts} prompts {' '.join(base)}"
+        contest(options, title, {"auto": partial(ours, flags)}, fixed)
 
 
 def needed_operations(flags, out):
@@ -135,13 +112,13 @@ def large(options, name):
     flags = workload(options.data, name, 128)
     limit, out = script("limits.py")["float32 GFLOP/s"], run_ours(flags)
     rate = needed_operations(flags, out) / 1e9 / summary_of(out)["generation_seconds"]
-    entrants = {"ours": partial(speed_of, out), "A": partial(peer, flags, "A", options.dtype, 64)}
-    contest(
-        options,
-        f"{name}, 128 prompts: {rate:.0f} needed GFLOP/s, {rate / limit:.0%} of {limit:.0f}",
-        entrants,
-        once=entrants,
-    )
+    title = f"{name}, 128 prompts: {rate:.0f} needed GFLOP/s, {rate / limit:.0%} of {limit:.0f}"
+    entrants = in_both_types(options, flags) | {"ours": partial(speed_of, out)}
+    others = {
+        "A": partial(peer, flags, "A", options.dtype, 64),
+        "ours at batch 128": partial(ours, flags, "--gamma", 0, "--batch-size", 128),
+    }
+    contest(options, title, entrants, others, once=entrants | others)
 
 
 def slow_link(options, name):
@@ -165,8 +142,7 @@ def slow_link(options, name):
         assert on_links > summary_of(out)["uplink_bytes"], "MPI bypassed the links"
         return speed_of(out)
 
-    entrants = {
-        "ours": partial(over, "1mbit"),
+    others = {
         "ours on an open link": partial(over, "open"),
         "E": partial(over, "1mbit", *PAPER),
         # Its fastest form: 16 bits, and no rejected position sent. Cut short, as it takes minutes.
@@ -177,7 +153,8 @@ def slow_link(options, name):
             *("--gamma", "0", "--max-new-tokens", "3"),
         ),
     }
-    contest(options, f"{name}, 1 Mbit/s per worker, batch 16", entrants, once=("dense",))
+    title = f"{name}, 1 Mbit/s per worker, batch 16"
+    contest(options, title, {"ours": partial(over, "1mbit")}, others, once=("dense",))
 
 
 def start(options, name):

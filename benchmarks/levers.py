@@ -1,19 +1,15 @@
 """What each lever is worth, by turning it off: python benchmarks/levers.py DATA"""
 
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
-from common import RUN, check_output, job_command, new_out, speed_of, workload
+from common import contest, patched, run_ours, speed_of, workload
 
-LAUNCH = """
-import sys
-from specfed_mpi import run
-run.prepare_environment()
-from specfed_mpi.models import cache, loading
-from specfed_mpi.models.cpu import llama
+IMPORTS = """
+from specfed_mpi.models import cache, llama, loading
 from specfed_mpi.server import guesser, pacing, resources
-{}
-sys.exit(run.main(sys.argv[1:]))
 """
 NO_SHARING = "cache.BlockCache.share_prefix = lambda *_: None"
 NO_TURNS = (
@@ -25,7 +21,6 @@ NO_SHORT_ROUTE = "llama.fits = lambda _: False"
 NO_EIGHT_BITS = "load = loading.LocalModel.load; loading.LocalModel.load = lambda *a: load(*a[:4])"
 
 SINGLE = {
-    "all on": "",
     "no prefix sharing": NO_SHARING,
     "cores split between the workers": NO_TURNS,
     "no scouts": NO_SCOUTS,
@@ -33,15 +28,16 @@ SINGLE = {
     "transformers' own layers": NO_SHORT_ROUTE,
     "16-bit draft": NO_EIGHT_BITS,
 }
-BATCH = {name: SINGLE[name] for name in list(SINGLE)[:3]}
+BATCH = {name: SINGLE[name] for name in list(SINGLE)[:2]}
+
+
+def speed(flags, patch):
+    return speed_of(run_ours(flags, patched(IMPORTS + patch)))
+
 
 if __name__ == "__main__":
-    for prompts, batch_size, levers in [(4, 1, SINGLE), (32, 32, BATCH)]:
+    for prompts, batch_size, levers, repeats in [(4, 1, SINGLE, 3), (32, 32, BATCH, 1)]:
         flags = [*workload(Path(sys.argv[1]), "wmt14", prompts), "--batch-size", str(batch_size)]
-        for name, patch in levers.items():
-            out = new_out()
-            command = job_command(flags, out)
-            at = command.index(RUN[1])
-            command[at : at + 2] = ["-c", LAUNCH.format(patch)]
-            check_output(command)
-            print(f"batch {batch_size}, {name}: {speed_of(out):.1f} tokens/s", flush=True)
+        others = {name: partial(speed, flags, patch) for name, patch in levers.items()}
+        options = SimpleNamespace(repeats=repeats, skip=[])
+        contest(options, f"Batch {batch_size}", {"all on": partial(speed, flags, "")}, others)

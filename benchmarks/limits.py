@@ -9,7 +9,7 @@ import torch
 from common import LARGE
 
 from specfed_mpi.machine import this_machine
-from specfed_mpi.models.cpu.matmul import PackedMatrix
+from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
 from specfed_mpi.models.loading import LocalModel, use_threads
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
@@ -27,9 +27,12 @@ def seconds(function, *arguments, pick=min):
 def limits():
     """The best of torch and our kernel in each case."""
     weight, inputs = torch.randn(8192, 2048), torch.randn(384, 2048)
-    packed, operations = PackedMatrix([weight.bfloat16()]), 2 * 384 * weight.numel() / 1e9
+    packed, operations = (
+        PackedMatrix([weight.bfloat16()], None, Packing()),
+        2 * 384 * weight.numel() / 1e9,
+    )
     large = torch.ones(2**16, 4096)
-    streamed = PackedMatrix([large])
+    streamed = PackedMatrix([large], None, Packing())
     reading = min(seconds(torch.sum, large), seconds(streamed, np.ones((1, 4096), np.float32)))
     in_torch = min(seconds(torch.mm, inputs, weight.T), seconds(torch.mm, weight, inputs.T))
     return {

@@ -2,7 +2,7 @@
 
 A: the plain transformers loop.  B: one drawn model per token.  C: A's loop on llama.cpp.
 D: transformers' assisted generation, for one worker.  Prints one line of JSON.
-A and C sample with our noise, so in float32 they make the very tokens that we do.
+On a CPU, A and C sample with our noise, so in float32 they make the very tokens that we do.
 """
 
 import json
@@ -45,11 +45,22 @@ class TransformersModel:
             self.cache.batch_select_indices(rows)
 
 
+def device_of(settings):
+    return "cuda" if settings.device[0] == "cuda" else "cpu"
+
+
+def noise_like(p, places, seed):
+    if p.is_cuda:  # torch's own is the faster there, and bfloat16 changes the tokens anyway
+        return torch.empty_like(p).exponential_()
+    return exponential(seed, places, Stream.RACE, torch.arange(p.shape[1]))
+
+
 def ensemble_loop(models, batch, settings, end, draws_one_model):
     """batch: (index, prompt tokens). Yields each step's tokens by index; finished rows leave."""
     indices, width = [index for index, _ in batch], max(len(prompt) for _, prompt in batch)
     tokens = torch.tensor([[end] * (width - len(prompt)) + prompt for _, prompt in batch])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for _, prompt in batch])
+    tokens, mask = tokens.to(device_of(settings)), mask.to(device_of(settings))
     for model in models:
         model.start()
     for position in range(settings.max_new_tokens):
@@ -61,9 +72,7 @@ def ensemble_loop(models, batch, settings, end, draws_one_model):
                 for w, m in zip(settings.weights, models, strict=True)
             )
         places = [Place(index, 0, position) for index in indices]
-        chosen = (
-            p / exponential(settings.seed, places, Stream.RACE, torch.arange(p.shape[1]))
-        ).argmax(-1)
+        chosen = (p / noise_like(p, places, settings.seed)).argmax(-1)
         yield dict(zip(indices, ([token] for token in chosen.tolist()), strict=True))
         rows = (chosen != end).nonzero()[:, 0]
         if not len(rows):
@@ -71,7 +80,7 @@ def ensemble_loop(models, batch, settings, end, draws_one_model):
         tokens = torch.cat([tokens, chosen[:, None]], 1)[rows]
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)[rows]
         if len(rows) < len(indices):
-            indices = [indices[row] for row in rows]
+            indices = [indices[row] for row in rows.tolist()]
             for model in models:
                 model.keep(rows)
 
@@ -99,6 +108,9 @@ def main(peer, dtype, batch_size, *flags):
     else:
         Model = TransformersModel
     models = [Model(name, dtype) for name in settings.workers + [settings.draft] * (peer == "D")]
+    if (device := device_of(settings)) == "cuda":
+        for model in models:
+            model.model.to(device)
 
     def steps(batch):
         if peer == "D":
@@ -114,7 +126,8 @@ def main(peer, dtype, batch_size, *flags):
     if settings.max_new_tokens > 1:  # untimed, to page the weights in; not when timing the start
         for model in models:
             model.start()
-            model.probabilities(torch.tensor([[5, 6]]), torch.ones(1, 2, dtype=torch.int64))
+            tokens = torch.tensor([[5, 6]], device=device)
+            model.probabilities(tokens, torch.ones_like(tokens)).cpu()
     began, outputs = time.perf_counter(), {}
     prompts = sorted(((p.index, encode(p)) for p in selection), key=lambda pair: len(pair[1]))
     for start in range(0, len(prompts), batch_size):

@@ -67,6 +67,85 @@ def _exponentiate(scores: Floats, scaling: np.float32, softcap: np.float32) -> n
 
 
 @kernel()
+def _attend_tile(
+    states: Floats,
+    keys: Floats,
+    values: Floats,
+    blocks: Indices,
+    place: tuple[int, int, int, int],
+    heads: tuple[int, int],
+    options: tuple[float, int, float],
+    out: Floats,
+) -> None:
+    """A tile holds (token, query head) pairs that read the same keys.
+
+    This does one tile for each of a run of key heads, block by block, since they lie side by side.
+    """
+    (row, start, first, count), (low, run), (scaling, window, softcap) = place, heads, options
+    parts, dimension, group = values.shape[2], states.shape[2], out.shape[1] // keys.shape[1]
+    key_size, value_size, width = BLOCK * dimension, BLOCK * parts * PANEL, parts * PANEL
+    end = start + (first + count - 1) // group + 1
+    begin = max(start + first // group + 1 - window, 0) // BLOCK * BLOCK if window else 0
+    span, last_block = -(-end // BLOCK) * BLOCK, (end - 1) // BLOCK
+    queries = np.empty((run, count, dimension), np.float32)
+    scores = np.empty((run, count, span), np.float32)
+    mixed = np.empty((run, count, width), np.float32)
+    sums = np.empty((run, count), np.float32)
+    for head in range(run):
+        for pair in range(count):
+            token, member = divmod(first + pair, group)
+            source = states[row + token, (low + head) * group + member]
+            for index in range(dimension):
+                queries[head, pair, index] = source[index]
+    for at in range(begin, end, PANEL):
+        page = blocks[at // BLOCK] * keys.shape[1] + low
+        next_page = blocks[min(at // BLOCK + 1, last_block)] * keys.shape[1] + low
+        for head in range(run):
+            ahead, offset = page + head + 1 if head + 1 < run else next_page, at % BLOCK * dimension
+            tile_product(
+                FLOAT32,
+                count,
+                dimension,
+                (queries, head * count * dimension, dimension, 1),
+                (keys, (page + head) * key_size + offset),
+                (scores, head * count * span + at, span),
+                False,
+                (keys, ahead * key_size + offset, PANEL),
+            )
+    for head in range(run):
+        for pair in range(count):
+            own, stop = scores[head, pair], start + (first + pair) // group + 1
+            visible = max(stop - window, 0) if window else 0
+            own[begin:visible] = 0
+            own[stop:end] = 0
+            sums[head, pair] = _exponentiate(
+                own[visible:stop], np.float32(scaling), np.float32(softcap)
+            )
+    for at in range(begin, end, BLOCK):
+        page = blocks[at // BLOCK] * keys.shape[1] + low
+        next_page = blocks[min(at // BLOCK + 1, last_block)] * keys.shape[1] + low
+        for head in range(run):
+            ahead = page + head + 1 if head + 1 < run else next_page
+            for part in range(parts):
+                tile_product(
+                    FLOAT32,
+                    count,
+                    min(BLOCK, end - at),
+                    (scores, head * count * span + at, span, 1),
+                    (values, (page + head) * value_size + part * BLOCK * PANEL),
+                    (mixed, head * count * width + part * PANEL, width),
+                    at > begin,
+                    (values, ahead * value_size + part * BLOCK * PANEL, PANEL),
+                )
+    for head in range(run):
+        for pair in range(count):
+            token, member = divmod(first + pair, group)
+            target = out[row + token, (low + head) * group + member]
+            for index in range(dimension):
+                target[index] = mixed[head, pair, index] / sums[head, pair]
+
+
+@kernel()
 def _attend_share(
     share: np.int64,
     shares: int,
@@ -78,72 +157,23 @@ def _attend_share(
     options: tuple[float, int, float],
     out: Floats,
 ) -> None:
-    """One thread's tiles. A tile holds (token, query head) pairs that read the same keys."""
-    scaling, window, softcap = options
-    heads, parts, dimension = keys.shape[1], values.shape[2], states.shape[2]
-    group, span = out.shape[1] // heads, table.shape[1] * BLOCK
-    queries = np.empty((TILE_ROWS, dimension), np.float32)
-    scores = np.empty((TILE_ROWS, span), np.float32)
-    mixed = np.empty((TILE_ROWS, parts * PANEL), np.float32)
-    sums = np.empty(TILE_ROWS, np.float32)
-    key_size, value_size = BLOCK * dimension, BLOCK * parts * PANEL
-    turn = 0
+    """One thread's tiles."""
+    heads = keys.shape[1]
+    group, turn = out.shape[1] // heads, 0
     for segment in range(len(segments)):
         row, rows, start = segments[segment]
-        blocks = table[segment]
-        for head in range(heads):
+        # A lone tile streams its keys from memory, which long runs do faster. Several tiles
+        # find one head's keys in the processor's cache.
+        runs = heads if rows * group > TILE_ROWS else min(-(-8 * shares // len(segments)), heads)
+        for run in range(runs):
+            low, high = run * heads // runs, (run + 1) * heads // runs
             for first in range(0, rows * group, TILE_ROWS):
                 turn += 1
-                if turn % shares != share:
-                    continue
-                count = min(TILE_ROWS, rows * group - first)
-                end = start + (first + count - 1) // group + 1
-                begin = (
-                    max(start + first // group + 1 - window, 0) // BLOCK * BLOCK if window else 0
-                )
-                for pair in range(count):
-                    token, member = divmod(first + pair, group)
-                    for index in range(dimension):
-                        queries[pair, index] = states[row + token, head * group + member, index]
-                for at in range(begin, end, PANEL):
-                    page = blocks[at // BLOCK] * heads + head
-                    tile_product(
-                        FLOAT32,
-                        count,
-                        dimension,
-                        (queries, 0, dimension, 1),
-                        (keys, page * key_size + at % BLOCK * dimension),
-                        (scores, at, span),
-                        False,
-                        (values, page * value_size + at % BLOCK * dimension, PANEL),
+                if turn % shares == share:
+                    place = (row, start, first, min(TILE_ROWS, rows * group - first))
+                    _attend_tile(
+                        states, keys, values, table[segment], place, (low, high - low), options, out
                     )
-                for pair in range(count):
-                    stop = start + (first + pair) // group + 1
-                    visible = max(stop - window, 0) if window else 0
-                    scores[pair, begin:visible] = 0
-                    scores[pair, stop:end] = 0
-                    sums[pair] = _exponentiate(
-                        scores[pair, visible:stop], np.float32(scaling), np.float32(softcap)
-                    )
-                for at in range(begin, end, BLOCK):
-                    page = blocks[at // BLOCK] * heads + head
-                    for part in range(parts):
-                        offset = part * BLOCK * PANEL
-                        tile_product(
-                            FLOAT32,
-                            count,
-                            min(BLOCK, end - at),
-                            (scores, at, span, 1),
-                            (values, page * value_size + offset),
-                            (mixed, part * PANEL, parts * PANEL),
-                            at > begin,
-                            (keys, (page + shares) * key_size + offset, PANEL),
-                        )
-                for pair in range(count):
-                    token, member = divmod(first + pair, group)
-                    target = out[row + token, head * group + member]
-                    for index in range(dimension):
-                        target[index] = mixed[pair, index] / sums[pair]
 
 
 @kernel(parallel=True)

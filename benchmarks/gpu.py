@@ -1,0 +1,138 @@
+"""The paper's shapes on one GPU, beside peers A and B: python benchmarks/gpu.py
+
+Needs an 80 GB GPU, and 56 GB in the temporary folder. --tiny checks the command on a CPU.
+"""
+
+import argparse
+import statistics
+import sys
+from functools import partial
+
+import shapes
+import torch
+from common import HERE, contest, new_out, peer, run_ours, speed_of, summary_of
+from limits import seconds
+from transformers.utils import logging
+
+from specfed_mpi.models.loading import LocalModel
+from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.vocabulary import Vocabulary
+from specfed_mpi.protocols.exact import Race
+from specfed_mpi.protocols.sampling import Sampling
+from specfed_mpi.protocols.types import Place
+from specfed_mpi.records.metrics import read_table
+
+
+def folder(options, name, vocabulary=32_000):
+    shape = (shapes.TINY if options.tiny else shapes.PAPER)[name]
+    return shapes.model_folder(shape, vocabulary, options.device)
+
+
+def job(options, prompts, workers=("7B", "13B"), vocabulary=32_000):
+    return [
+        *("--workers", *(folder(options, name, vocabulary) for name in workers)),
+        *("--draft", folder(options, "68M", vocabulary)),
+        *("--prompts", shapes.prompts_file(prompts), "--max-new-tokens", str(options.new_tokens)),
+        *("--device", options.device, "--gpu-mode", options.mode),
+    ]
+
+
+def simulated(flags, acceptance, times="-"):
+    out = run_ours(flags, [sys.executable, str(HERE / "simulated.py"), str(acceptance), str(times)])
+    print(f"  (acceptance came to {summary_of(out)['acceptance_rate']})", flush=True)
+    return out
+
+
+def bandwidth(options):
+    """Bytes a second: the better of reading, and copying with both directions counted."""
+    source = torch.rand(2 ** (24 if options.tiny else 30), device=options.device)
+    target = torch.empty_like(source)
+    reading = seconds(lambda: source.sum().item())
+    copying = seconds(lambda: target.copy_(source)[0].item())
+    return source.nbytes / min(reading, copying / 2)
+
+
+def verify_seconds(options, name, context=128):
+    """With the noise, the Top-K and the copy to the host. Also returns the bytes to be read."""
+    model = LocalModel(folder(options, name), options.device, "auto", options.mode)
+    footprint, view = model.fetch(), Vocabulary([model.card]).worker_view(0)
+    runner, ids = model.load(view, blocks=8), torch.from_numpy(view.ids).to(model.device)
+    runner.cache.admit(0, list(range(2, 2 + context)))
+    race = Race(Sampling(), [0.5, 0.5], 10, 32, uses_triton=options.mode != "plain")
+    places = [Place(0, 0, position) for position in range(5)]
+
+    def verify():
+        race.candidates(race.scores(runner.logits([Feed(0, 0, [5] * 5, 5)]), places, ids), ids)
+
+    _, heads, dimension = model.card.cache_shape
+    unread_embedding = 2 * len(ids) * heads * dimension
+    size = footprint.weight_bytes - unread_embedding + context * footprint.token_bytes
+    return seconds(verify, pick=statistics.median), size
+
+
+def verification(options):
+    limit = bandwidth(options)
+    print(f"\nVerifying 5 tokens, against {limit / 1e9:.0f} GB/s (target: 70%)")
+    for name in ("7B", "13B"):
+        time, size = verify_seconds(options, name)
+        torch.cuda.empty_cache()
+        print(f"  {name}: {1000 * time:.2f} ms, {size / time / limit:.0%}", flush=True)
+
+
+def against_peers(options, title, flags, letters, peer_batch):
+    peers = {letter: partial(peer, flags, letter, "bfloat16", peer_batch) for letter in letters}
+    entrants = {
+        f"ours at a simulated {rate}": lambda rate=rate: speed_of(simulated(flags, rate))
+        for rate in (0.76, 0.49)
+    }
+    contest(options, title, entrants, peers)
+
+
+def single(options):
+    title = "One sequence at a time (targets: 4× A and 2× B at 0.76; 3× A at 0.49)"
+    against_peers(options, title, [*job(options, 4), "--batch-size", "1"], "AB", 1)
+
+
+def batch(options):
+    title = "256 prompts of uneven length (target: 2× A)"
+    against_peers(options, title, job(options, 256), "AB", options.peer_batch)
+
+
+def overhead(options):
+    """One worker, so that no two forward passes overlap."""
+    times = new_out()
+    out = simulated([*job(options, 64, ["7B"], 152_000), "--batch-size", "64"], 0.76, times)
+    forward = sum(float(path.read_text()) for path in times.iterdir())
+    rounds = read_table(out, "rounds")
+    parts = ("broadcast", "gather", "verify", "record")
+    bookkeeping = statistics.median(sum(rounds[f"{part}_seconds"] for part in parts))
+    print(
+        f"\nBatch 64, vocabulary 152,000: {1 - forward / rounds['seconds'].sum():.0%} is not "
+        f"forward passes (target: under 15%). Rank 0's bookkeeping takes {1000 * bookkeeping:.1f} "
+        f"ms of a round that commits {statistics.median(rounds['committed_tokens']):.0f} tokens."
+    )
+
+
+def main():
+    cases = {case.__name__: case for case in (verification, single, batch, overhead)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
+    parser.add_argument("--mode", choices=["plain", "fused", "graphs"], default="graphs")
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--peer-batch", type=int, default=64, help="the most that memory holds")
+    parser.add_argument("--tiny", action="store_true", help="small shapes, on the CPU")
+    options = parser.parse_args()
+    options.device, options.skip = "cpu" if options.tiny else "cuda", []
+    if options.tiny:
+        options.mode = "plain"
+    elif not torch.cuda.is_available():
+        parser.error("there is no GPU here. --tiny checks the command on a CPU.")
+    logging.disable_progress_bar()
+    print("tiny shapes on the CPU" if options.tiny else torch.cuda.get_device_name(), options.mode)
+    for case in options.cases:
+        cases[case](options)
+
+
+if __name__ == "__main__":
+    main()

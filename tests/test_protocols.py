@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from specfed_mpi.errors import JobEnd
 from specfed_mpi.protocols.compression import Scheme, epsilon_of
 from specfed_mpi.protocols.exact import ASKS, Race
 from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, uniform
@@ -27,6 +28,28 @@ def test_noise_values_are_pinned():
     assert values.tolist() == pytest.approx(oracle.noise(7, 3, 1, 5, ids), rel=1e-5)
     # SplitMix64's published first output for the seed 0; this is the form that a GPU runs.
     assert hash_ids(torch.tensor([1]), 0).item() == 0xE220A8397B1DCDAF >> 24
+
+
+@given(
+    st.sampled_from([np.nan, np.inf]),
+    st.integers(0, 49),
+    st.builds(
+        Sampling,
+        st.sampled_from([0, 0.5, 1, 2]),
+        st.booleans(),
+        st.none() | st.just(3),
+        st.none() | st.just(0.5),
+        st.none() | st.just(0.2),
+    ),
+)
+def test_no_filter_hides_a_bad_logit(value, column, sampling):
+    logits, ids = torch.linspace(-3, 3, 100).view(2, 50), torch.arange(50)
+    logits[1, column] = value
+    race = Race(sampling, [1.0], 10, 4)
+    with pytest.raises(JobEnd, match="NaN or infinite"):
+        race.candidates(race.scores(logits, [Place(0, 0, 0)] * 2, ids), ids)
+    with pytest.raises(JobEnd, match="NaN or infinite"):
+        sampling.distributions(logits)
 
 
 def test_noise_is_uniform_and_independent():

@@ -44,6 +44,21 @@ def test_a_control_group_limits_the_cache_and_the_models():
         share(*[machine([0], limit=10 * GB)] * 3)
 
 
+def test_ranks_on_one_gpu_share_its_memory_and_take_no_turns():
+    def on(*gpus):
+        models = [Footprint("", "bfloat16", 20 * GB, 10**6, gpu, 50 * GB) for gpu in gpus]
+        return share_out(Settings(), [machine(range(8))] * 3, [None, *models], context=10**6)
+
+    shared, apart, mixed = on("a", "a"), on("a", "b"), on("a", None)
+    assert 3 * GB < shared.blocks * BLOCK * 10**6 < 5 * GB
+    assert 18 * GB < apart.blocks * BLOCK * 10**6 < 30 * GB
+    assert mixed.blocks == apart.blocks
+    assert shared.turns == mixed.turns == [[0], [1]]
+    with pytest.raises(InputError, match="a GPU of a need 60"):
+        models = [Footprint("", "bfloat16", 20 * GB, 10**6, "a", 50 * GB)] * 3
+        share_out(Settings(), [machine(range(8))] * 3, models, context=10**6)
+
+
 @pytest.mark.parametrize(("floor", "slope"), [(0.02, 0.0001), (0.5, 0.2)])
 def test_costs_are_learnt_from_a_wrong_start(floor, slope):
     cost = Cost(3 * GB, is_gpu=False)

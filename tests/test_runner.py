@@ -84,6 +84,19 @@ def test_an_adapter_whose_weights_do_not_fit_is_refused(tmp_path):
         load(str(tmp_path / "adapter"))
 
 
+@pytest.mark.parametrize("route", ["packed", "plain"])
+def test_a_wide_batch_whose_prefixes_are_copied_from_each_other(zoo, route):
+    """Each prompt extends the last, so its first block is a copy of a copy."""
+    runner, prompts = load(zoo.draft, route=route, dtype="float32"), []
+    for slot in range(20):
+        prompts.append([*range(3, 8 + 2 * slot), 200 + slot])
+        runner.cache.admit(slot, prompts[-1])
+    for tokens in ([], [7]):
+        logits = runner.logits([Feed(slot, 0, tokens, 1) for slot in range(20)])
+        wanted = torch.stack([oracle.logits(zoo.draft, p + tokens)[-1] for p in prompts])
+        torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=0)
+
+
 def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):
     runner, prompt = load(zoo.draft, blocks=16), list(range(3, 103))
     for _ in range(5):

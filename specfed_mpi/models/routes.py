@@ -20,7 +20,7 @@ from specfed_mpi.models.gpu.kernels import TorchKernels
 Forward = Callable[[Batch], torch.Tensor]
 
 # A pass's most rows. Few keep the activations in a processor's cache; a GPU needs many to be full.
-CPU_ROWS, GPU_ROWS = 384, 2048
+CPU_ROWS, GPU_ROWS = 192, 2048
 
 
 def choose_route(device: torch.device, dtype: str, gpu_mode: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.jit import helper, kernel
+from specfed_mpi.jit import helper, kernel, parallel_range
 from specfed_mpi.protocols.types import Place
 
 _BELOW_ONE = 1 - 2.0**-24
@@ -40,12 +40,13 @@ def hash_ids(ids: "Any", key: "Any") -> "Any":  # quoted, or Triton would try to
     return (bits >> 24) & (2**40 - 1)
 
 
-@kernel()
+@kernel(parallel=True)
 def _hash_on_cpu(ids: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.float32]:
     bits = np.empty((len(keys), len(ids)), np.float32)
-    for row, key in enumerate(keys):
+    for row in parallel_range(len(keys)):
+        key, target = keys[row], bits[row]
         for column in range(len(ids)):
-            bits[row, column] = hash_ids(ids[column], key)
+            target[column] = hash_ids(ids[column], key)
     return bits
 
 

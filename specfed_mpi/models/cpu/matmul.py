@@ -44,7 +44,12 @@ def _pack(words: NDArray[np.int32], panels: NDArray[np.int32]) -> None:
 
 @kernel()
 def _interleave(rows: Floats, target: Floats) -> None:
-    for row in range(len(rows)):
+    grouped = len(rows) // 4 * 4  # four at a time make a quarter of the passes over the target
+    for first in range(0, grouped, 4):
+        for column in range(len(target)):
+            for row in range(4):
+                target[column, first + row] = rows[first + row, column]
+    for row in range(grouped, len(rows)):
         for column in range(len(target)):
             target[column, row] = rows[row, column]
 

@@ -67,7 +67,6 @@ def one_worker(options, name):
         "--batch-size",
         "1",
         "--workers",
-        HERE,
         LARGE,
         "--draft",
         SMALL,

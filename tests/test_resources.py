@@ -1,11 +1,14 @@
 """How cores and memory are shared, and what the server learns of costs."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.machine import Machine
 from specfed_mpi.models.cache import BLOCK
 from specfed_mpi.models.loading import Footprint
+from specfed_mpi.server import drafter
 from specfed_mpi.server.forecast import Cost
 from specfed_mpi.server.resources import share_out
 from specfed_mpi.settings import Settings
@@ -65,3 +68,19 @@ def test_costs_are_learnt_from_a_wrong_start(floor, slope):
     for rows in [2000, 1, 1, 2] * 15:
         cost.observe(rows, max(floor, slope * rows))
     assert (cost(1), cost(2000)) == pytest.approx((floor, slope * 2000), rel=0.25)
+
+
+def test_one_stall_does_not_price_the_draft_out_but_a_slow_draft_does(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(drafter, "time", clock)
+    runner = SimpleNamespace(logits=lambda feeds: None, rows_computed=1)
+    draft = drafter.DraftModel(runner, None, Cost(0, is_gpu=True))
+
+    def take_a_second(logits):  # as compiling a kernel does
+        clock.now += 1
+
+    draft.step([], take_a_second)
+    assert draft.cost(1) < 0.003
+    for _ in range(120):
+        draft.step([], take_a_second)
+    assert draft.cost(1) == pytest.approx(1, rel=0.1)

@@ -43,7 +43,9 @@ class DraftModel:
             result = read(self._runner.logits(feeds))  # timed too, since this waits for a GPU
         except JobEnd as error:
             raise JobEnd(f"rank 0 (the draft {self._card.name}): {error}") from None
-        self.cost.observe(self._runner.rows_computed, time.perf_counter() - began)
+        # A draft that seems too dear is never timed again, so one stall must not make it seem so.
+        rows = self._runner.rows_computed
+        self.cost.observe(rows, min(time.perf_counter() - began, 2 * self.cost(rows)))
         return result
 
     def release(self, sequence: Sequence) -> None:

@@ -56,6 +56,15 @@ class Page(HTMLParser):
         self.text += data
 
 
+def test_a_run_from_before_a_setting_existed_opens_beside_a_new_one(runs, tmp_path, monkeypatch):
+    old = shutil.copytree(runs[1], tmp_path / "old")
+    manifest = json.loads((old / "run.json").read_text())
+    del manifest["settings"]["gpu_mode"]  # 0.1.0 had none
+    (old / "run.json").write_text(json.dumps(manifest))
+    assert report.load_run(old).settings == report.load_run(runs[1]).settings
+    assert not call(monkeypatch, runs[2], old, "--out", tmp_path / "report")
+
+
 def test_the_page_is_whole_and_keeps_text_as_text(runs, tmp_path):
     arguments = ["-X", "importtime", "-m", "specfed_mpi.report", *runs]
     result = subprocess.run(

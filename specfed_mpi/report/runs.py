@@ -17,6 +17,7 @@ from specfed_mpi.records.folder import is_finished, shard_folders
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.manifest import Manifest, checked, read_manifest
 from specfed_mpi.records.schema import TABLES
+from specfed_mpi.settings import Settings
 
 Result = TypeVar("Result")
 _LABEL_LENGTH = 40
@@ -41,7 +42,8 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dict(self.manifest["settings"])
+        """A setting that is newer than the run has its default."""
+        return Settings().model_dump() | dict(self.manifest["settings"])
 
     @cached_property
     def summary(self) -> dict[str, Any]:

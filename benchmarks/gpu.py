@@ -14,13 +14,14 @@ from common import HERE, contest, new_out, peer, run_ours, speed_of, summary_of
 from limits import seconds
 from transformers.utils import logging
 
+from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
 from specfed_mpi.protocols.exact import Race
-from specfed_mpi.protocols.sampling import Sampling
-from specfed_mpi.protocols.types import Place
+from specfed_mpi.protocols.types import Draws, Place, Sampling
 from specfed_mpi.records.metrics import read_table
+from specfed_mpi.transport.wire import Wire
 
 
 def folder(options, name, vocabulary=32_000):
@@ -54,15 +55,15 @@ def bandwidth(options):
 
 def verify_seconds(options, name, context=128):
     """With the noise, the Top-K and the copy to the host. Also returns the bytes to be read."""
-    model = LocalModel(folder(options, name), options.device, "auto", options.mode)
+    model = LocalModel(Choice(folder(options, name), options.device, "auto", options.mode))
     footprint, view = model.fetch(), Vocabulary([model.card]).worker_view(0)
     runner, ids = model.load(view, blocks=8), torch.from_numpy(view.ids).to(model.device)
     runner.cache.admit(0, list(range(2, 2 + context)))
-    race = Race(Sampling(), [0.5, 0.5], 10, 32, uses_triton=options.mode != "plain")
-    places = [Place(0, 0, position) for position in range(5)]
+    race = Race(Wire(2, len(ids)), 10, 32, uses_triton=options.mode != "plain")
+    places = [Place(0, 0, 0, position) for position in range(5)]
 
     def verify():
-        race.candidates(race.scores(runner.logits([Feed(0, 0, [5] * 5, 5)]), places, ids), ids)
+        race.answer(Draws(Sampling(), runner.logits([Feed(0, 0, [5] * 5, 5)]), places, ids), 1)
 
     _, heads, dimension = model.card.cache_shape
     unread_embedding = 2 * len(ids) * heads * dimension

@@ -9,13 +9,14 @@ from common import contest, patched, run_ours, speed_of, workload
 
 IMPORTS = """
 from specfed_mpi.models import cache, llama, loading
-from specfed_mpi.server import guesser, pacing, resources
+from specfed_mpi.drafting import guesser, policy
+from specfed_mpi.system import resources
 """
-NO_SHARING = "cache.BlockCache.share_prefix = lambda *_: None"
+NO_SHARING = "cache.BlockCache._publish = lambda *_: None"
 NO_TURNS = (
     "resources._turns = lambda *_: [[0], [1]]; resources._threads = lambda m, _: m.cores // 2"
 )
-NO_SCOUTS = "pacing.AdaptivePacer._scouts = lambda *_: []"
+NO_SCOUTS = "policy.AdaptivePolicy._scouts = lambda *_: []"
 NO_NGRAMS = "guesser.ngram_guess = lambda *_: None"
 NO_SHORT_ROUTE = "llama.fits = lambda _: False"
 NO_EIGHT_BITS = "load = loading.LocalModel.load; loading.LocalModel.load = lambda *a: load(*a[:4])"

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from common import LARGE
 
-from specfed_mpi.machine import this_machine
+from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
 from specfed_mpi.models.loading import LocalModel, use_threads
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
+from specfed_mpi.system.machine import this_machine
 
 
 def seconds(function, *arguments, pick=min):
@@ -44,7 +45,7 @@ def limits():
 
 
 def forward_passes():
-    model = LocalModel(LARGE)
+    model = LocalModel(Choice(LARGE))
     model.fetch()
     runner = model.load(Vocabulary([model.card]).worker_view(0), blocks=8)
     runner.cache.admit(0, list(range(100, 164)))

@@ -49,10 +49,10 @@ def device_of(settings):
     return "cuda" if settings.device[0] == "cuda" else "cpu"
 
 
-def noise_like(p, places, seed):
+def noise_like(p, places):
     if p.is_cuda:  # torch's own is the faster there, and bfloat16 changes the tokens anyway
         return torch.empty_like(p).exponential_()
-    return exponential(seed, places, Stream.RACE, torch.arange(p.shape[1]))
+    return exponential(places, Stream.RACE, torch.arange(p.shape[1]))
 
 
 def ensemble_loop(models, batch, settings, end, draws_one_model):
@@ -71,8 +71,8 @@ def ensemble_loop(models, batch, settings, end, draws_one_model):
                 w * m.probabilities(tokens, mask)
                 for w, m in zip(settings.weights, models, strict=True)
             )
-        places = [Place(index, 0, position) for index in indices]
-        chosen = (p / noise_like(p, places, settings.seed)).argmax(-1)
+        places = [Place(settings.seed, index, 0, position) for index in indices]
+        chosen = (p / noise_like(p, places)).argmax(-1)
         yield dict(zip(indices, ([token] for token in chosen.tolist()), strict=True))
         rows = (chosen != end).nonzero()[:, 0]
         if not len(rows):
@@ -118,9 +118,8 @@ def main(peer, dtype, batch_size, *flags):
         return ensemble_loop(models, batch, settings, tokenizer.eos_token_id, peer == "B")
 
     def encode(prompt):
-        return tokenizer.apply_chat_template(prompt.messages(None), add_generation_prompt=True)[
-            "input_ids"
-        ]
+        messages = prompt.conversation(settings).messages
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
     selection = Selection(settings)
     if settings.max_new_tokens > 1:  # untimed, to page the weights in; not when timing the start

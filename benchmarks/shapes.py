@@ -49,9 +49,9 @@ def model_folder(shape, vocabulary, device):
     return str(folder)
 
 
-def prompts_file(count):
+def prompts_file(count, vocabulary=32_000):
     """Of 16 to 256 tokens."""
-    draw, path = random.Random(0), SCRATCH / f"words-{count}.txt"
-    lines = (draw.choices(range(2, 32_000), k=draw.randint(15, 255)) for _ in range(count))
+    draw, path = random.Random(0), SCRATCH / f"words-{count}-{vocabulary}.txt"
+    lines = (draw.choices(range(2, vocabulary), k=draw.randint(15, 255)) for _ in range(count))
     path.write_text("".join(" ".join(f"w{id_}" for id_ in line) + "\n" for line in lines))
     return str(path)

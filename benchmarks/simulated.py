@@ -17,14 +17,14 @@ run.prepare_environment()
 
 import torch  # noqa: E402
 
+from specfed_mpi.drafting import guesser, policy  # noqa: E402
 from specfed_mpi.models.loading import LocalModel  # noqa: E402
-from specfed_mpi.server import guesser, pacing  # noqa: E402
-from specfed_mpi.server.sequence import Guess  # noqa: E402
-from specfed_mpi.server.verifiers import ExactVerifier  # noqa: E402
+from specfed_mpi.protocols.exact import Race  # noqa: E402
+from specfed_mpi.protocols.types import Guess  # noqa: E402
 
 
 def simulate(acceptance):
-    real_guesses, draw = ExactVerifier.guesses, random.Random(0)
+    real_guesses, draw = Race.guesses, random.Random(0)
 
     def guesses(*arguments):
         return [
@@ -32,8 +32,8 @@ def simulate(acceptance):
             for guess in real_guesses(*arguments)
         ]
 
-    ExactVerifier.guesses = guesses
-    pacing.AdaptivePacer._scouts = lambda *_: []
+    Race.guesses = guesses
+    policy.AdaptivePolicy._scouts = lambda *_: []
     guesser.ngram_guess = lambda *_: None
 
 

@@ -64,8 +64,8 @@ def exact(flags, out):
             m(torch.tensor([inputs]), logits_to_keep=len(tokens)).logits[0].softmax(-1)
             for m in models
         )
-        places = [Place(row["index"], 0, position) for position in range(len(tokens))]
-        best = (p / exponential(0, places, Stream.RACE, torch.arange(p.shape[1]))).argmax(-1)
+        places = [Place(0, row["index"], 0, position) for position in range(len(tokens))]
+        best = (p / exponential(places, Stream.RACE, torch.arange(p.shape[1]))).argmax(-1)
         mismatches += (best != torch.tensor(tokens)).sum().item()
     positions = read_table(out / "exact", "positions")
     print(

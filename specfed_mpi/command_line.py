@@ -2,15 +2,16 @@
 
 import argparse
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NoReturn, cast, get_origin
+from typing import Any, NoReturn, get_origin
 
 from pydantic import ValidationError
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.settings import Settings, flag
+from specfed_mpi.settings import Settings, first_problem, flag, group_of
 
 # A flag from one of these groups replaces the config file's choice for the whole group.
 _ALTERNATIVES = [
@@ -18,6 +19,7 @@ _ALTERNATIVES = [
     ({"prompts", "prompt", "dataset"}, {"prompts", "prompt", "dataset"}),
     ({"template", "template_file"}, {"template", "template_file"}),
 ]
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,7 +42,7 @@ def build_parser(program: str, description: str) -> Parser:
     parser.add_argument("--config", metavar="FILE", help="TOML with these names; flags override it")
     groups: dict[str, Any] = {}
     for name, field in Settings.model_fields.items():
-        title = cast(dict[str, str], field.json_schema_extra)["group"]
+        title = group_of(name)
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         text = field.description or ""
@@ -50,7 +52,7 @@ def build_parser(program: str, description: str) -> Parser:
         elif _is_list(name):
             # Repeating a flag overrides it, as job scripts need, except where texts add up.
             shape |= {"nargs": "+", "action": "extend" if name in ("prompt", "stop") else "store"}
-        elif field.default not in (None, ""):
+        elif field.default not in (None, "", {}):
             text += f" (default: {field.default})"
         groups[title].add_argument(flag(name), help=text.replace("%", "%%"), **shape)
     return parser
@@ -63,7 +65,7 @@ def _suggestion(word: str, names: Iterable[str]) -> str:
 
 def _read_config(path: str) -> dict[str, Any]:
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"--config {path}: {error}") from None
     values = {}
@@ -74,8 +76,41 @@ def _read_config(path: str) -> dict[str, Any]:
             raise InputError(f"{path}: the key '{key}' is unknown. {_suggestion(key, keys)}")
         if name in values:
             raise InputError(f"{path}: the key '{key}' is set twice.")
-        values[name] = [value] if _is_list(name) and not isinstance(value, list) else value
+        values[name] = _listed(name, value)
+    for stop in values.get("stop", []):
+        if found := re.search(r"\\[nt](?![a-z])", str(stop)):  # not a command such as \times
+            raise InputError(
+                f"{path}: the stop string '{stop}' holds a backslash. For the character that "
+                f"{found[0]} stands for, use double quotes. For a backslash, use the --stop flag."
+            )
     return values
+
+
+def _listed(name: str, value: Any) -> Any:
+    return [value] if _is_list(name) and isinstance(value, str | int | float) else value
+
+
+def overridden(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`given` over its own `config` file, over `values`."""
+    given = dict(given)
+    for name in given.keys() - {"config", *Settings.model_fields}:
+        raise InputError(f"'{name}' is not a setting. {_suggestion(name, Settings.model_fields)}")
+    if config := given.pop("config", None):
+        values = overridden(values, _read_config(config))
+    for names, replaced in _ALTERNATIVES:
+        if names & given.keys():
+            values = {name: value for name, value in values.items() if name not in replaced}
+    return values | {name: _listed(name, value) for name, value in given.items()}
+
+
+def settings_from(values: dict[str, Any]) -> Settings:
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        if isinstance(own := error.errors()[0].get("ctx", {}).get("error"), InputError):
+            raise own from None
+        name, problem = first_problem(error)
+        raise InputError(f"{flag(name)} {problem}") from None
 
 
 def parse_settings(parser: Parser, arguments: list[str]) -> Settings:
@@ -84,15 +119,6 @@ def parse_settings(parser: Parser, arguments: list[str]) -> Settings:
         hint = _suggestion(unknown[0], map(flag, Settings.model_fields))
         raise InputError(f"'{unknown[0]}' is not a flag. {hint}")
     flags = vars(parsed)
-    config = _read_config(flags.pop("config")) if "config" in flags else {}
-    for given, replaced in _ALTERNATIVES:
-        if given & flags.keys():
-            config = {name: value for name, value in config.items() if name not in replaced}
-    try:
-        return Settings(**config | flags)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"{flag(str(problem['loc'][0]))} {problem['input']}: "
-            f"{problem['msg'].replace('Input should', 'should')}."
-        ) from None
+    if "stop" in flags:  # a shell has no easy way to type these, as TOML and Python have
+        flags["stop"] = [re.sub(r"\\([nt\\])", lambda m: _ESCAPES[m[1]], s) for s in flags["stop"]]
+    return settings_from(overridden({}, flags))

@@ -5,6 +5,7 @@ import sys
 
 from specfed_mpi.command_line import build_parser, parse_settings
 from specfed_mpi.errors import exit_code_of
+from specfed_mpi.job.resuming import model_choices, precedent_of
 from specfed_mpi.models.files import locate, reading
 
 
@@ -14,14 +15,14 @@ def main() -> None:
         "Download the models and the data set of a run. Takes the run's own flags.",
     )
     settings = parse_settings(parser, sys.argv[1:])
-    for name in dict.fromkeys([*settings.workers, settings.draft]):
-        if name == "none":
+    for choice in model_choices(settings, precedent_of(settings)):
+        if (name := choice.name) == "none":
             continue
         if os.path.isabs(name) and not os.path.exists(name):
             print(f"Skipped {name}: a folder that is not on this host")
             continue
         with reading(name, "files"):
-            files = locate(name)
+            files = locate(name, choice.revision)
             for part in filter(None, (files, files.base)):
                 part.fetch_weights(settings.allow_pickle)
         print(f"Ready: {name}")

@@ -1,16 +1,19 @@
 """The ways a command ends early, each with its exit code."""
 
 import sys
+import textwrap
 from collections.abc import Callable
 
+_LONGEST_CAUSE = 800  # characters
 
-class JobEnd(Exception):
+
+class JobEnd(RuntimeError):
     """Shown to the user as a plain message, with no traceback."""
 
     exit_code = 1
 
 
-class InputError(JobEnd):
+class InputError(JobEnd, ValueError):
     exit_code = 2
 
 
@@ -18,13 +21,20 @@ class Stopped(JobEnd):
     exit_code = 75
 
 
+class Abandoned(Exception):
+    """Set-up work was dropped, because another rank has failed."""
+
+
 def ending(exit_code: int, message: str) -> JobEnd:
     kinds = {kind.exit_code: kind for kind in (InputError, Stopped)}
     return kinds.get(exit_code, JobEnd)(message)
 
 
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def cause_of(error: BaseException) -> str:
+    """A library's error on one line, with the errors that led to it."""
+    text = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE)
+    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return f"{text} ({cause_of(earlier)})" if earlier and str(earlier) not in str(error) else text
 
 
 def printable(text: str) -> str:

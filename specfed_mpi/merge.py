@@ -1,7 +1,6 @@
 """`python -m specfed_mpi.merge OUT`: joins OUT/shard-I into one run, in OUT itself."""
 
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 from specfed_mpi.command_line import Parser
@@ -26,7 +25,11 @@ def _finished_shards(parent: Path) -> list[tuple[Path, Manifest]]:
         expected = first["settings"] | {"shard": f"{number}/{count}"}
         difference = setting_difference(expected, manifest["settings"], set())
         difference = difference or model_difference(first, manifest)
-        for key, name in (("prompts", "the prompts differ"), ("date", "the first date differs")):
+        for key, name in [
+            ("format_version", "the format version differs"),
+            ("prompts", "the prompts differ"),
+            ("date", "the first date differs"),
+        ]:
             difference = difference or (name if first[key] != manifest[key] else None)
         if difference:
             raise InputError(
@@ -55,11 +58,15 @@ def merge(parent: Path) -> None:
     for path, shard in shards:
         sources.append((path, len(manifest["attempts"])))
         manifest["attempts"] += shard["attempts"]
-    with ExitStack() as locks, folders.writing(parent):
-        for path in (parent, *(path for path, _ in shards)):
-            locks.enter_context(folders.claimed(path, may_hold_shards=True))
+    with folders.claimed(parent, may_hold_shards=True), folders.writing(parent):
+        for path, _ in shards:
+            with folders.claimed(path):  # one at a time, as each lock is an open file
+                pass
         folders.begin(parent, manifest)
         summary = folders.finish(parent, manifest, sources)
+        if any(read_manifest(path) != shard for path, shard in shards):
+            folders.begin(parent, manifest)  # so that it does not pass for finished
+            raise InputError(f"A shard in {parent} was started during the merge. Merge again.")
     samples = sum(summary["finish_reasons"].values())
     print(f"Merged {len(shards)} shards, {samples} samples, into {parent}")
 

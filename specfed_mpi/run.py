@@ -1,33 +1,13 @@
 """The job's entry: `mpirun -n 3 python -m specfed_mpi.run`."""
 
 import gc
-import os
 import sys
 import time
 import traceback
 
 from specfed_mpi.errors import InputError, JobEnd, Stopped, printable
-from specfed_mpi.launch import check_world, launcher_rank
-from specfed_mpi.signals import StopSignal
-
-_ENVIRONMENT = {
-    # Ranks on one host take turns, so a finished rank's threads must stop spinning soon.
-    "GOMP_SPINCOUNT": "10000",
-    "KMP_BLOCKTIME": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "DATASETS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-}
-
-
-def prepare_environment() -> None:
-    """Libraries read these on import."""
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+from specfed_mpi.system.launch import check_world, launcher_rank, prepare_environment
+from specfed_mpi.system.signals import StopSignal
 
 
 def main(arguments: list[str]) -> int:
@@ -52,10 +32,10 @@ def main(arguments: list[str]) -> int:
     except InputError as error:
         refusal = error  # only rank 0's verdict counts: a config file may exist on its host alone
 
-    from specfed_mpi.transport.link import Link
+    from specfed_mpi.transport.mpi import MpiLink
 
     try:
-        link = Link(settings.timeout)
+        link = MpiLink(settings.timeout, stop.wake)
     except InputError as error:
         if launcher_rank() == 0:
             print(f"error: {error}", file=sys.stderr)
@@ -66,14 +46,15 @@ def main(arguments: list[str]) -> int:
     exit_code = 0
     try:
         if link.rank:
-            from specfed_mpi.worker import serve
+            from specfed_mpi.worker.serve import serve
 
             serve(link, stop)
         elif refusal:
             raise refusal
         else:
-            check_world(link.size, link.library, len(settings.workers), arguments)
-            from specfed_mpi.server.job import run_job
+            command = ["-m", "specfed_mpi.run", *arguments]
+            check_world(link.size, link.library, len(settings.workers), command)
+            from specfed_mpi.job.job import run_job
 
             run_job(settings, link, stop)
     except JobEnd as error:

@@ -1,9 +1,20 @@
 """Every setting, defined once: for the flags, TOML files, validation and the run's record."""
 
+import json
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from specfed_mpi.errors import InputError
 
@@ -14,13 +25,52 @@ PROTOCOLS = ("exact", "dense", *LOSSY_PROTOCOLS)
 PAPER_GAMMA = 4
 PAPER_K = 320
 MAX_GAMMA = 64
+AUTO_GAMMA = 24  # the longest draft under --gamma auto
+MAX_LOGPROBS = 256
 
 # Settings that cannot change a token, so a resumed run or another shard may differ in them.
 SPEED_SETTINGS = {
     "batch_size", "cache_tokens", "device", "gpu_mode", "threads", "timeout", "allow_pickle"
 }  # fmt: skip
 EXACT_SPEED_SETTINGS = {"draft", "gamma", "reach", "cap"}
+# What a row or a call may set for itself, and other spellings of that.
+REQUEST_SETTINGS = (
+    "temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "stop", "samples",
+    "logprobs", "weights", "repetition_penalty", "presence_penalty", "frequency_penalty",
+    "logit_bias", "tools", "chat_template_kwargs",
+)  # fmt: skip
+SPELLINGS = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "n": "samples",
+    "top_logprobs": "logprobs",
+}
+# Parameters of transformers' own, which would never reach a template.
+_NOT_TEMPLATE_ARGUMENTS = {
+    "add_generation_prompt", "chat_template", "continue_final_message", "conversation",
+    "max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict",
+    "return_tensors", "sanitize_control_tokens", "tokenize", "tokenizer_kwargs", "tools",
+    "truncation",
+}  # fmt: skip
 
+
+def _from_json(value: Any) -> Any:
+    """A flag or a table's cell holds as text what TOML and JSON can nest."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("""should be JSON, as in '{"name": false}'""") from None
+
+
+def _template_arguments(value: dict[str, Any]) -> dict[str, Any]:
+    if taken := sorted(value.keys() & _NOT_TEMPLATE_ARGUMENTS):
+        raise ValueError(f"{taken[0]} is not an argument of a chat template")
+    return value
+
+
+Nested = BeforeValidator(_from_json)
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = dict[Annotated[str, Field(pattern=r"^\d+$")], Annotated[float, Field(ge=-100, le=100)]]
 Positive = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -52,6 +102,9 @@ class Settings(BaseModel):
         None, "prompts", "FILE", ".txt (one a line), .jsonl, .json, .csv, .tsv or .parquet, "
         "also gzipped (default: a few built-in prompts)",
     )  # fmt: skip
+    format: Literal["auto", "txt", "jsonl", "json", "csv", "tsv", "parquet"] = option(
+        "auto", "prompts", "NAME", "of --prompts, where its name misleads: txt, jsonl, csv, ..."
+    )
     prompt: list[str] = option([], "prompts", "TEXT", "prompts typed here, for a quick try")
     dataset: str | None = option(None, "prompts", "NAME", "a hub data set or its folder")
     subset: str | None = option(None, "prompts", "NAME", "the data set's configuration")
@@ -63,7 +116,7 @@ class Settings(BaseModel):
         None, "prompts", "NAME", "a column to copy to the output as id (default: id or custom_id)"
     )
     template: str = option(
-        "{prompt}", "prompts", "TEXT", "wraps each prompt; other {columns} work too"
+        "{prompt}", "prompts", "TEXT", "wraps each prompt; {column} is filled, {{word}} is not"
     )
     template_file: str | None = option(None, "prompts", "FILE", "a template of several lines")
     system: str | None = option(None, "prompts", "TEXT", "a system message for every prompt")
@@ -81,6 +134,19 @@ class Settings(BaseModel):
     chat: Literal["auto", "off"] = option(
         "auto", "prompts", "auto|off", "auto: each model's own chat template, if it has one"
     )
+    chat_template_kwargs: Annotated[dict[str, Any], Nested, AfterValidator(_template_arguments)] = (
+        option({}, "prompts", "JSON", """for chat templates, as in '{"enable_thinking": false}'""")
+    )
+    tools: Annotated[list[dict[str, Any]], Nested] | None = option(
+        None, "prompts", "JSON", "functions that the chat template describes to the models"
+    )
+    heal: Literal["on", "off"] = option(
+        "on", "prompts", "on|off", "let the models choose the token for white space that ends a "
+        "raw prompt",
+    )  # fmt: skip
+    row_settings: Literal["on", "off"] = option(
+        "on", "prompts", "on|off", "off: columns such as temperature and system are only data"
+    )
     shuffle: Seed | None = option(None, "prompts", "SEED", "shuffle, before --limit")
     limit: Positive | None = option(None, "prompts", "N", "take N prompts, before --shard")
     shard: str | None = option(
@@ -90,7 +156,7 @@ class Settings(BaseModel):
     samples: Positive = option(1, "sampling", "N", "generations per prompt")
     max_new_tokens: Positive = option(512, "sampling", "N", "the longest generation")
     stop: list[Annotated[str, Field(min_length=1)]] = option(
-        [], "sampling", "TEXT", r"end a generation at this text; \n and \t mean newline and tab"
+        [], "sampling", "TEXT", r"end at this text; \n, \t and \\ mean newline, tab and backslash"
     )
     temperature: Annotated[float, Field(ge=0, le=10)] = option(1.0, "sampling", "T", "0 is greedy")
     temperature_on: Literal["ensemble", "models"] | None = option(
@@ -105,6 +171,19 @@ class Settings(BaseModel):
     )
     min_p: Share | None = option(
         None, "sampling", "P", "keep tokens at least P times as likely as the model's best"
+    )
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = option(
+        1.0, "sampling", "X", "transformers': above 1, discourages the prompt's and output's tokens"
+    )
+    presence_penalty: Penalty = option(
+        0.0, "sampling", "X", "OpenAI's: taken once from the logit of each token in the output"
+    )
+    frequency_penalty: Penalty = option(0.0, "sampling", "X", "the same, for each time it occurs")
+    logit_bias: Annotated[Bias, Nested] = option(
+        {}, "sampling", "JSON", """added to logits by token id, as in '{"314": -100}'"""
+    )
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = option(
+        None, "sampling", "N", "record each token's log-probabilities, and the N likeliest tokens"
     )
     seed: Seed = option(0, "sampling", "N", "fixes every random draw")
 
@@ -168,16 +247,35 @@ class Settings(BaseModel):
         return self.protocol not in PROTOCOLS
 
     @property
+    def longest_draft(self) -> int:
+        return AUTO_GAMMA if self.gamma == "auto" else self.gamma
+
+    @property
     def shard_of(self) -> tuple[int, int]:
         index, count = (self.shard or "0/1").split("/")
         return int(index), int(count)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        """Only a setting's own words, so that a name or a path stays as it is."""
+        name = str(info.field_name)
+        words = {"protocol": PROTOCOLS, "draft": ["none"]}.get(name)
+        words = words or _words(cls.model_fields[name].annotation)
+        if isinstance(value, bool) and "off" in words:
+            return words[0] if value else "off"
+
+        def lowered(item: Any) -> Any:
+            is_word = isinstance(item, str) and (item.lower() in words or name == "device")
+            return item.lower() if is_word else item
+
+        return list(map(lowered, value)) if isinstance(value, list) else lowered(value)
 
     @model_validator(mode="after")
     def _check_and_complete(self) -> Self:
         self._complete_protocol()
         self._complete_models()
         self._check_prompts()
-        self.stop = [text.replace(r"\n", "\n").replace(r"\t", "\t") for text in self.stop]
         return self
 
     def _refuse(self, names: list[str], reason: str) -> None:
@@ -217,13 +315,7 @@ class Settings(BaseModel):
 
     def _complete_models(self) -> None:
         count = len(self.workers)
-        weights = self.weights or [1.0] * count
-        if len(weights) != count:
-            raise InputError(f"--weights has {len(weights)} values for {count} workers.")
-        if not max(weights):
-            raise InputError("--weights are all zero. At least one must be positive.")
-        weights = [weight / max(weights) for weight in weights]
-        self.weights = [weight / sum(weights) for weight in weights]
+        self.weights = normalised(self.weights or [1.0] * count, count, "--weights")
         self.draft = self.draft or (DEFAULT_DRAFT if self.workers == DEFAULT_WORKERS else "none")
         if self.draft == "none" and not self.is_exact and (self.gamma or self.audit_k):
             raise InputError(
@@ -256,6 +348,8 @@ class Settings(BaseModel):
                 raise InputError(f"{flag(name)} is empty.")
         if not self.dataset:
             self._refuse(["subset", "split"], "needs --dataset.")
+        if not self.prompts:
+            self._refuse(["format"], "needs --prompts.")
         if self.template_file:
             self._refuse(["template"], "and --template-file exclude each other.")
         if r"\n" in self.template:
@@ -268,6 +362,32 @@ class Settings(BaseModel):
                 raise InputError(f"--shard {self.shard}: use I/N with I from 0 to N - 1.")
             if not self.out:
                 raise InputError("--shard needs --out, the folder that all shards share.")
+
+
+def group_of(name: str) -> str:
+    return cast(dict[str, str], Settings.model_fields[name].json_schema_extra)["group"]
+
+
+def _words(annotation: Any) -> list[str]:
+    if isinstance(annotation, str):
+        return [annotation]
+    return [word for part in get_args(annotation) for word in _words(part)]
+
+
+def normalised(weights: list[float], workers: int, name: str) -> list[float]:
+    if len(weights) != workers:
+        raise InputError(f"{name} has {len(weights)} values for {workers} workers.")
+    if not max(weights):
+        raise InputError(f"{name} are all zero. At least one must be positive.")
+    weights = [weight / max(weights) for weight in weights]
+    return [weight / sum(weights) for weight in weights]
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The setting's name, and its value with what is wrong."""
+    problem = error.errors()[0]
+    reason = problem["msg"].replace("Input should", "should").removeprefix("Value error, ")
+    return str(problem["loc"][0]), f"{str(problem['input'])[:200]}: {reason}."
 
 
 def flag(name: str) -> str:

@@ -4,6 +4,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+from specfed_mpi.system.launch import prepare_environment
+
+prepare_environment()
+
 import torch
 
 # Triton reads this when first imported, which transformers does.
@@ -11,7 +16,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else 
 
 import tiny
 from hypothesis import settings
-from mpi_jobs import World
+from mpi_jobs import MpiWorld, World
 from transformers.utils import logging
 
 # An environment that is not activated still has its own mpirun.
@@ -41,14 +46,13 @@ def zoo(tmp_path_factory):
     )
 
 
-def _world(ranks):
-    @pytest.fixture(scope="session")
-    def fixture(tmp_path_factory):
-        world = World(ranks, tmp_path_factory.mktemp("world"))
-        yield world
-        world.close()
-
-    return fixture
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    return World(tmp_path_factory.mktemp("world"))
 
 
-world, lone_worker_world = _world(3), _world(2)
+@pytest.fixture(scope="session")
+def mpi_world(tmp_path_factory):
+    world = MpiWorld(3, tmp_path_factory.mktemp("world"))
+    yield world
+    world.close()

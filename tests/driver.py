@@ -8,39 +8,36 @@ import io
 import json
 import sys
 import traceback
+from unittest import mock
 
 from specfed_mpi.command_line import build_parser, parse_settings
 from specfed_mpi.errors import JobEnd
-from specfed_mpi.run import prepare_environment
-from specfed_mpi.signals import StopSignal
-from specfed_mpi.transport.link import Link
-from specfed_mpi.worker import serve
+from specfed_mpi.job.job import run_job
+from specfed_mpi.system.launch import prepare_environment
+from specfed_mpi.system.signals import StopSignal
+from specfed_mpi.transport.mpi import MpiLink
+from specfed_mpi.worker.serve import serve
 
 
-def run(request, link):
-    from unittest import mock
-
-    from specfed_mpi.server.job import run_job
-
-    output, code = io.TextIOWrapper(io.BytesIO()), 0
-    with contextlib.redirect_stdout(output), contextlib.ExitStack() as patches:
-        for target, source in request["patches"].items():
-            patches.enter_context(mock.patch(target, eval(source)))
+def run(arguments, link, patches=None):
+    output, code = io.StringIO(), 0
+    with contextlib.redirect_stdout(output), contextlib.ExitStack() as patched:
+        for target, replacement in (patches or {}).items():
+            patched.enter_context(mock.patch(target, replacement))
         try:
-            run_job(parse_settings(build_parser("", ""), request["arguments"]), link, StopSignal())
+            run_job(parse_settings(build_parser("", ""), arguments), link, StopSignal())
         except JobEnd as error:
             code = error.exit_code
             print(error)
         except Exception:
             code = -1
             print(traceback.format_exc())
-    output.seek(0)
-    return {"code": code, "output": output.read()}
+    return {"code": code, "output": output.getvalue()}
 
 
 if __name__ == "__main__":
     prepare_environment()
-    link = Link(300)
+    link = MpiLink(300)
     if link.rank:
         serve(link, StopSignal())
     else:

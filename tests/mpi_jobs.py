@@ -1,4 +1,4 @@
-"""Starts real MPI jobs, and reads what they leave."""
+"""Runs jobs, under real MPI or in this process, and reads what they leave."""
 
 import json
 import os
@@ -11,8 +11,13 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+import driver
 import h5py
 import psutil
+
+from specfed_mpi.command_line import build_parser, parse_settings
+from specfed_mpi.transport.local import LocalLink
+from specfed_mpi.worker.serve import Worker
 
 ROOT = Path(__file__).parent.parent
 # To test another MPI, set this to its launcher and MPI4PY_LIBMPI to its library.
@@ -23,6 +28,7 @@ def flags(**options):
     arguments = []
     for name, value in options.items():
         if value is not None:
+            value = json.dumps(value) if isinstance(value, dict) else value
             values = [] if value is True else value if isinstance(value, list) else [value]
             arguments += ["--" + name.replace("_", "-"), *map(str, values)]
     return arguments
@@ -93,27 +99,18 @@ def wait_until(condition, seconds=120):
 
 
 class World:
-    """One mpirun that runs job after job; see driver.py."""
+    """Runs jobs in this process, over the transport's twin."""
 
-    def __init__(self, ranks, folder):
+    def __init__(self, folder):
         self._folders = (folder / f"run-{number}" for number in count())
-        pipes = [folder / "requests", folder / "outcomes"]
-        for pipe in pipes:
-            os.mkfifo(pipe)
-        command = [*MPIRUN, "-n", str(ranks), sys.executable, ROOT / "tests/driver.py", *pipes]
-        self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-        # Opened for both directions, so that neither blocks if the launch fails.
-        self._requests, self._outcomes = (open(pipe, "r+b", 0) for pipe in pipes)  # noqa: SIM115
+
+    def _outcome(self, arguments, patches):
+        workers = len(parse_settings(build_parser("", ""), arguments).workers)
+        return driver.run(arguments, LocalLink(workers + 1, Worker), patches)
 
     def attempt(self, patches=None, **options):
         options.setdefault("out", next(self._folders))
-        request = {"arguments": flags(**options), "patches": patches or {}}
-        self._requests.write(json.dumps(request).encode() + b"\n")
-        wait_until(
-            lambda: select.select([self._outcomes], [], [], 1)[0] or self._process.poll(), 300
-        )
-        assert self._process.poll() is None, "the MPI world died"
-        return Run(Path(options["out"]), **json.loads(self._outcomes.readline()))
+        return Run(Path(options["out"]), **self._outcome(flags(**options), patches))
 
     def run(self, **options):
         run = self.attempt(**options)
@@ -122,10 +119,33 @@ class World:
 
     def refusal(self, **options):
         """The message of a job that must be refused before any weights load."""
-        patches = {"specfed_mpi.server.ensemble.Ensemble.load": "lambda self: 1 / 0"}
+        patches = {"specfed_mpi.models.loading.LocalModel.load": lambda *_: 1 / 0}
         run = self.attempt(patches, **options)
         assert run.code == 2, run.output
         return run.output
+
+
+class MpiWorld(World):
+    """One mpirun that runs job after job; see driver.py."""
+
+    def __init__(self, ranks, folder):
+        super().__init__(folder)
+        pipes = [folder / "requests", folder / "outcomes"]
+        for pipe in pipes:
+            os.mkfifo(pipe)
+        command = [*MPIRUN, "-n", str(ranks), sys.executable, ROOT / "tests/driver.py", *pipes]
+        self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        # Opened for both directions, so that neither blocks if the launch fails.
+        self._requests, self._outcomes = (open(pipe, "r+b", 0) for pipe in pipes)  # noqa: SIM115
+
+    def _outcome(self, arguments, patches):
+        assert not patches
+        self._requests.write(json.dumps(arguments).encode() + b"\n")
+        wait_until(
+            lambda: select.select([self._outcomes], [], [], 1)[0] or self._process.poll(), 300
+        )
+        assert self._process.poll() is None, "the MPI world died"
+        return json.loads(self._outcomes.readline())
 
     def close(self):
         self._requests.close()

@@ -28,6 +28,9 @@ def load(name):
 
 
 def prompt_tokens(name, prompt):
+    """A tuple is token ids already."""
+    if isinstance(prompt, tuple):
+        return list(prompt)
     tokenizer = load(name)[1]
     if not tokenizer.chat_template:
         return tokenizer.encode(prompt)
@@ -48,9 +51,39 @@ def support(logits, temperature, top_k=None, top_p=None, min_p=None):
     return scores[0].isfinite()
 
 
-def distribution(name, prompt, continuation, temperature=1.0, on_models=False, ids=None, **filters):
-    """One model's pᵢ over `ids`, which are all of the tokenizer's unless given."""
-    row = logits(name, prompt_tokens(name, prompt) + list(continuation))[-1]
+def penalised(row, prompt, output, repetition=1.0, presence=0.0, frequency=0.0, bias=None):
+    row = row.clone()
+    for token, amount in (bias or {}).items():
+        row[int(token)] += amount
+    if repetition != 1:
+        seen = torch.tensor([prompt + output])
+        row = transformers.RepetitionPenaltyLogitsProcessor(float(repetition))(seen, row[None])[0]
+    for token in set(output):
+        row[token] -= presence + frequency * output.count(token)
+    return row
+
+
+def distribution(
+    name,
+    prompt,
+    continuation,
+    temperature=1.0,
+    on_models=False,
+    ids=None,
+    penalties=None,
+    first=None,
+    **filters,
+):
+    """One model's pᵢ over `ids`, which are all of the tokenizer's unless given.
+
+    first: the tokens that the continuation may start with.
+    """
+    prompt, continuation = prompt_tokens(name, prompt), list(continuation)
+    row = penalised(
+        logits(name, prompt + continuation)[-1], prompt, continuation, **penalties or {}
+    )
+    if first and not continuation:
+        row[[token for token in range(len(row)) if token not in first]] = -torch.inf
     known = len(load(name)[1])
     ids = range(known) if ids is None else ids
     row = torch.stack([row[i] if i < known else torch.tensor(-torch.inf) for i in ids])
@@ -72,6 +105,12 @@ def generate(
         ids = sampling.get("ids", range(len(p)))
         tokens.append(ids[np.argmax(p / noise(seed, index, sample, len(tokens), ids) ** exponent)])
     return tokens
+
+
+def logprobs(workers, prompt, tokens, weights=None):
+    """The ensemble's [positions, V], and the workers' [workers, positions, V]."""
+    each = [[distribution(w, prompt, tokens[:n]) for n in range(len(tokens))] for w in workers]
+    return np.log(np.average(each, 0, weights)), np.log(each)
 
 
 def compress(p, k, protocol):

@@ -4,13 +4,18 @@ import random
 
 import torch
 
+from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
 
 
+def card_of(name):
+    return LocalModel(Choice(name)).card
+
+
 def load(name, blocks=40, route=None, **options):
-    model = LocalModel(name, **options)
+    model = LocalModel(Choice(name, **options))
     model._route = route or model._route
     model.fetch()
     return model.load(Vocabulary([model.card]).worker_view(0), blocks)

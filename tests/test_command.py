@@ -54,12 +54,12 @@ def test_bad_input_is_said_once(options, tmp_path):
 
 def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path):
     saboteur = (
-        "import sys, time, specfed_mpi.run as run, specfed_mpi.worker as worker\n"
+        "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.serve as worker\n"
         "load = worker.Worker.load\n"
         "def slow_then_broken(self, assignment):\n"
         "    time.sleep(5)\n"
         "    load(self, assignment)\n"
-        "    self._scorer._answer = lambda entries: bytearray(2**60)\n"
+        "    self.scorer.score = lambda message: bytearray(2**60)\n"
         "worker.Worker.load = slow_then_broken\n"
         "sys.exit(run.main(sys.argv[1:]))"
     )
@@ -69,6 +69,37 @@ def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path
     result = shell(*MPIRUN, "-n", "1", *others, *middle, *others)
     assert (result.returncode, result.stderr.count("error:")) == (1, 1), result.stderr
     assert "rank 1 on " in result.stderr and f"({zoo.workers[0]}): MemoryError" in result.stderr
+
+
+def test_one_ranks_failure_ends_the_others_downloads(zoo, tmp_path):
+    stalled = (
+        "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.serve as serve\n"
+        "serve.Worker.fetch = lambda self: time.sleep(3600) if self._link.rank == 1 else 1 / 0\n"
+        "sys.exit(run.main(sys.argv[1:]))"
+    )
+    arguments = flags(**zoo.job, out=tmp_path / "out")
+    result = shell(*MPIRUN, "-n", "3", sys.executable, "-c", stalled, *arguments)
+    assert (result.returncode, result.stderr.count("error:")) == (1, 1), result.stderr
+    assert f"({zoo.workers[1]}): ZeroDivisionError" in result.stderr
+
+
+@pytest.mark.parametrize("mount", ["-o ro", "-o size=4k"], ids=["read-only", "full"])
+def test_kernels_run_where_they_cannot_be_cached(tmp_path, mount):
+    if shell("unshare", "--mount", "true").returncode:
+        pytest.skip("mounting needs root")
+    code = (
+        "import numpy as np; from specfed_mpi.models.cpu.elementwise import total\n"
+        "print(total(np.ones(3, np.float32)))"
+    )
+    script = (
+        f"mount --bind -o ro {ROOT} {ROOT} && mount -t tmpfs {mount} none $HOME && "
+        'cd / && exec "$0" -c "$1"'
+    )
+    home = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    result = shell(
+        "unshare", "--mount", "sh", "-c", script, sys.executable, code, env=os.environ | home
+    )
+    assert result.stdout == "3.0\n", result.stderr
 
 
 def test_kills_stops_and_signals_lose_nothing(zoo, tmp_path):

@@ -1,4 +1,4 @@
-"""Goodness of fit on the joint distribution of three tokens, over real MPI."""
+"""Goodness of fit on the joint distribution of three tokens."""
 
 from collections import Counter
 

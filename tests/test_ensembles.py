@@ -7,12 +7,14 @@ import oracle
 import pytest
 import tiny
 import torch
+from runners import card_of
 from safetensors.torch import load_file, save_file
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.card import describe
-from specfed_mpi.models.files import ModelFiles
-from specfed_mpi.models.text import Decoder, PromptEncoder, TextStream
+from specfed_mpi.models.chat import PromptEncoder
+from specfed_mpi.models.files import ModelFiles, locate
+from specfed_mpi.models.text import Decoder, TextStream
+from specfed_mpi.prompts.conversations import Conversation
 
 
 def with_added(folder, added, ends=None, size=320):
@@ -63,8 +65,8 @@ def test_base_and_instruct_workers_each_read_their_own_prompt(world, zoo, tmp_pa
     assert run.tokens == [oracle.generate([base, chat], "the fox", 0, limit=12)]
     assert "'<s>user says: the fox</s>'" in run.output, run.output
     for name, text in [(base, "the"), (base, "<s>the"), (chat, "the")]:
-        encoder = PromptEncoder(describe(name)[1], True, datetime.now())
-        assert encoder.encode([{"role": "user", "content": text}]).count(0) == 1
+        encoder = PromptEncoder(card_of(name), True, datetime.now())
+        assert encoder.encode(Conversation([{"role": "user", "content": text}])).count(0) == 1
 
 
 def test_conversations_and_system_messages(world, zoo, tmp_path):
@@ -121,7 +123,7 @@ def test_damaged_weights_are_never_filled_in(world, zoo, tmp_path):
 
 def test_models_that_do_not_fit_in_memory(world, zoo):
     run = world.attempt(
-        {"specfed_mpi.server.resources._free_bytes": "lambda machines: 10**8"}, **zoo.job
+        {"specfed_mpi.system.resources._free_bytes": lambda machines: 10**8}, **zoo.job
     )
     assert run.code == 2 and "0.1 GB is free" in run.output
     assert not run.folder.exists()
@@ -145,11 +147,11 @@ def test_pickled_weights_from_the_hub_need_consent(world, zoo, tmp_path, monkeyp
 @pytest.mark.real_models
 def test_hub_names_and_revisions():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    commit = describe(name)[0].commit
-    assert describe(f"{name}@{commit}")[0].commit == commit
+    commit = locate(name).commit
+    assert locate(f"{name}@{commit}").commit == commit
     for wrong in (f"{name}@no-such-branch", name[:-1]):
         with pytest.raises(InputError, match="Check the spelling"):
-            describe(wrong)
+            locate(wrong)
 
 
 def test_characters_split_across_tokens_decode_whole():
@@ -167,4 +169,4 @@ def test_characters_split_across_tokens_decode_whole():
 
 
 def test_longrope_is_held_to_its_original_context(tmp_path):
-    assert describe(tiny.save(tmp_path, tiny.build("phi3-longrope")))[1].context == 512
+    assert card_of(tiny.save(tmp_path, tiny.build("phi3-longrope"))).context == 512

@@ -1,18 +1,9 @@
-"""`exact` against the oracle, over real MPI."""
+"""`exact` against the oracle."""
 
 import oracle
 import pytest
 import tiny
 import torch
-from mpi_jobs import World
-
-# Scouts are chosen by measured time, which tiny models cannot be relied on for.
-SCOUTS = "specfed_mpi.server.pacing.AdaptivePacer._scouts"
-SLOW_WORKERS = {
-    "specfed_mpi.server.forecast.Forecast.round_seconds": (
-        "lambda self, workers, rows: sum((0.02, 0.5, 0.5)[w % 3] + 1e-4 * rows for w in workers)"
-    )
-}
 
 
 def expected(zoo, workers=None, limit=24, **sampling):
@@ -44,7 +35,8 @@ def sampled(zoo):
     ],
     ids=str,
 )
-def test_output_equals_the_oracle(world, zoo, sampling):
+def test_output_equals_the_oracle(mpi_world, zoo, sampling):
+    world = mpi_world
     options = dict(sampling)
     options["temperature_on"] = "models" if options.pop("on_models", False) else None
     tokens = expected(zoo, **sampling)
@@ -66,19 +58,8 @@ def test_output_equals_the_oracle(world, zoo, sampling):
     ],
     ids=str,
 )
-def test_speed_settings_change_no_token(world, zoo, sampled, speed):
-    assert world.run(**zoo.job | speed).tokens == sampled
-
-
-@pytest.mark.parametrize("batch_size", [1, 3])
-@pytest.mark.parametrize("reach", [1, 10])
-def test_scouts_change_no_token(world, zoo, sampled, batch_size, reach):
-    patches = SLOW_WORKERS | {SCOUTS: "lambda self, rows: [0]"}
-    run = world.run(**zoo.job, patches=patches, batch_size=batch_size, reach=reach)
-    assert run.tokens == sampled
-    assert (run.table("rounds")["scored_positions"][:, 1] == 0).any()
-    positions = run.table("positions")
-    assert {1, 3} <= set(positions["source"][positions["from_draft"]])
+def test_speed_settings_change_no_token(mpi_world, zoo, sampled, speed):
+    assert mpi_world.run(**zoo.job | speed).tokens == sampled
 
 
 def test_a_reach_of_one_forces_second_asks_and_they_are_counted(world, zoo, sampled):
@@ -120,18 +101,13 @@ def test_samples_differ_and_each_equals_the_oracle(world, zoo):
     assert len(set(map(tuple, run.tokens))) == 6
 
 
-def test_eight_workers_of_mixed_families(zoo, tmp_path):
+def test_eight_workers_of_mixed_families(world, zoo, tmp_path):
     families = ["llama", "mistral", "qwen3_moe", "gemma2", "phi3", "gpt2", "gpt_neox", "opt"]
     workers = [tiny.save(tmp_path / name, tiny.build(name)) for name in families]
     weights = list(range(1, 9))
     tokens = expected(zoo, workers, limit=6, weights=weights, ends=(1,))
-    world = World(9, tmp_path)
-    try:
-        job = zoo.job | {"workers": workers, "weights": weights, "max_new_tokens": 6}
-        assert world.run(**job, gamma=2).tokens == tokens
-        assert world.run(**job, patches={SCOUTS: "lambda self, rows: [0, 3, 7]"}).tokens == tokens
-    finally:
-        world.close()
+    job = zoo.job | {"workers": workers, "weights": weights, "max_new_tokens": 6}
+    assert world.run(**job, gamma=2).tokens == world.run(**job).tokens == tokens
 
 
 @pytest.mark.real_models

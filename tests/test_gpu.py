@@ -105,13 +105,14 @@ def test_the_hash_is_the_cpus(device):
 @needs_gpu
 @pytest.mark.parametrize("uses_triton", [False, True])
 def test_noise_is_the_cpus(uses_triton):
-    ids, noise = torch.arange(152_000), partial(exponential, 7, [Place(3, 1, 5)], Stream.RACE)
+    ids, noise = torch.arange(152_000), partial(exponential, [Place(7, 3, 1, 5)], Stream.RACE)
     torch.testing.assert_close(noise(ids.cuda(), uses_triton).cpu(), noise(ids), atol=0, rtol=1e-6)
 
 
 @needs_gpu
 @pytest.mark.parametrize("mode", ["plain", "fused", "graphs"])
-def test_jobs_on_cuda_and_mixed_devices_equal_the_cpus(world, zoo, mode):
+def test_jobs_on_cuda_and_mixed_devices_equal_the_cpus(mpi_world, zoo, mode):
+    world = mpi_world
     for sampling in ({"temperature": 0}, {}, {"temperature": 0.7, "top_k": 20, "top_p": 0.9}):
         job = zoo.job | sampling | {"dtype": "float32", "gamma": 3}
         tokens = world.run(**job).tokens

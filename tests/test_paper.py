@@ -1,4 +1,4 @@
-"""The paper's protocols, the audit and custom schemes, over real MPI."""
+"""The paper's protocols, the audit and custom schemes."""
 
 import numpy as np
 import oracle
@@ -44,9 +44,9 @@ def test_greedy_takes_the_argmax_of_the_estimate_and_records_epsilon(world, zoo,
     assert run.summary["bias_bound"] == pytest.approx(2 * np.mean(means), abs=1e-5)
 
 
-def test_bytes_are_counted_and_the_batch_changes_nothing(world, zoo):
+def test_bytes_are_counted_and_the_batch_changes_nothing(mpi_world, world, zoo):
     job = zoo.job | {"protocol": "redistribute", "uplink_k": 32, "uplink_dtype": "float16"}
-    run = world.run(**job)
+    run = mpi_world.run(**job)
     rounds = len(run.table("rounds")["seconds"])
     assert (
         run.summary["uplink_bytes"]
@@ -54,6 +54,17 @@ def test_bytes_are_counted_and_the_batch_changes_nothing(world, zoo):
     )
     assert run.table("rounds")["gamma"].max() == 4
     assert world.run(**job, batch_size=1).tokens == run.tokens
+
+
+@pytest.mark.parametrize("options", [{"protocol": "dense"}, {"protocol": "redistribute"}], ids=str)
+def test_the_bias_bound_covers_sixteen_bit_rounding(world, zoo, options):
+    run = world.run(**zoo.job | {"max_new_tokens": 6}, **options, uplink_dtype="float16")
+    biases = []
+    for _, prompt, before in positions_of(run):
+        each = np.array([oracle.distribution(worker, prompt, before) for worker in zoo.workers])
+        sent = each.astype(np.float16).astype(float)
+        biases.append(abs((sent / sent.sum(1, keepdims=True) - each).mean(0)).sum())
+    assert run.summary["mean_epsilon"] == 0 < np.mean(biases) < run.summary["bias_bound"] < 2e-3
 
 
 def test_the_audit_matches_an_independent_computation(world, zoo):
@@ -95,9 +106,9 @@ def test_the_audit_matches_an_independent_computation(world, zoo):
         )
 
 
-def test_a_custom_scheme_runs_and_is_audited(world, zoo):
+def test_a_custom_scheme_runs_and_is_audited(mpi_world, world, zoo):
     job = zoo.job | {"protocol": TOP_P, "uplink_k": 300, "max_new_tokens": 8}
-    run, audited = world.run(**job), world.run(**job, audit_k=[300])
+    run, audited = mpi_world.run(**job), world.run(**job, audit_k=[300])
     assert run.tokens == audited.tokens
     for row, prompt, before in positions_of(run):
         masses = np.sort(oracle.distribution(zoo.workers[0], prompt, before))[::-1].cumsum()
@@ -137,6 +148,6 @@ def test_filters_with_a_lossy_protocol_get_a_note(world, zoo):
     assert "--uplink-k" not in world.run(**zoo.job, top_k=5).output
 
 
-def test_a_draft_identical_to_the_only_worker_is_always_accepted(lone_worker_world, zoo):
-    run = lone_worker_world.run(**zoo.job | {"workers": zoo.draft}, protocol="dense")
+def test_a_draft_identical_to_the_only_worker_is_always_accepted(world, zoo):
+    run = world.run(**zoo.job | {"workers": zoo.draft}, protocol="dense")
     assert run.summary["acceptance_rate"] == 1

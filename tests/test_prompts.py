@@ -55,6 +55,7 @@ CLEAN = {
     "hinted.csv": "sep=|\n" + table(ROWS, "|"),
     "tabs.csv": table(ROWS, "\t"),
     "p.tsv": table(ROWS, "\t"),
+    "sheet.txt": table(ROWS, "\t"),
 }
 SAVED = {
     "clean": lambda text: text,
@@ -137,12 +138,24 @@ def test_data_sets(tmp_path):
     assert contents(Selection(Settings(dataset=str(tmp_path / "plain")))) == ["007", "NA"]
 
 
+def test_only_the_chosen_split_is_prepared(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "data/test.parquet")
+    datasets.Dataset.from_list(ROWS[:2]).to_parquet(tmp_path / "data/train.parquet")
+    name = str(tmp_path / "data")
+    assert contents(Selection(Settings(dataset=name))) == TEXTS
+    assert [path.name for path in tmp_path.glob("cache/**/*.arrow")] == ["data-test.arrow"]
+    assert contents(Selection(Settings(dataset=name, split="train+test[:1]"))) == [*TEXTS[:2], "NA"]
+    with pytest.raises(InputError, match="no split 'dev'"):
+        Selection(Settings(dataset=name, split="dev"))
+
+
 def test_columns_and_templates(read, tmp_path):
     rows = '{"id": 7, "turns": ["{lang} {0}", "b"], "lang": 1.50, "ref": ["x", "y"]}\n'
     rows += '{"turns": [""], "lang": ""}\n'
-    template = r"{lang}: {prompt} \boxed{} {{a}} {other}"
+    template = r"{lang}: {prompt} \boxed{} {{a}} {2} {a, b} {{{id}}}"
     first, second = read("p.jsonl", rows, field="turns.0", template=template, reference_field="ref")
-    assert first.content == r"1.50: {lang} {0} \boxed{} {{a}} {other}"
+    assert first.content == r"1.50: {lang} {0} \boxed{} {a} {2} {a, b} {7}"
     assert (first.id, first.reference, first.is_empty) == (7, ["x", "y"], False)
     assert (second.id, second.reference, second.is_empty) == (None, None, True)
     (tmp_path / "template").write_bytes(b"\xef\xbb\xbfQ: {prompt}\r\n\\neq A:\r\n")
@@ -181,9 +194,6 @@ def test_references_stay_aligned(read, prompts, references, wanted):
     assert [prompt.reference for prompt in read("p.txt", prompts, references)] == wanted
 
 
-USER = {"role": "user", "content": "u"}
-
-
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
@@ -195,23 +205,45 @@ USER = {"role": "user", "content": "u"}
         ("p.txt", "a", {"encoding": "klingon"}, "unknown encoding"),
         ("p.txt", "\n\n", {}, "no prompts"),
         ("p.txt", "a", {"field": "x"}, "no columns"),
-        ("p.txt", "a", {"template": "{promt}"}, "no {prompt}"),
+        ("p.txt", "a", {"template": "{promt}"}, "no row has the column 'promt'"),
+        ("p.txt", "a", {"template": "{{prompt}}"}, "no {prompt}"),
         ("p.txt.gz", "not gzip", {}, "Cannot read"),
         ("p.xlsx", "PK", {}, "Export as"),
         ("p.parquet", "text", {}, "Cannot read"),
         ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": \n', {}, "line 3 is not JSON"),
-        ("p.jsonl", '{"prompt": "a"}\n{"other": "b"}\n', {}, "line 2: there is no column 'prompt'"),
-        ("p.jsonl", '"\\ud83d"\n', {}, "line 1 holds half"),
-        ("p.jsonl", '{"instruction": "a", "input": "b"}', {}, "--field.* instruction, input"),
-        ("p.jsonl", '{"prompt": "a"}', {"reference_field": "anser"}, "no row has .*anser"),
-        ("p.jsonl", '{"prompt": ["a"]}', {}, "turns.0"),
+        ("p.jsonl", '{"prompt": "a"}\n{"other": "b"}\n', {}, "line 2: name the prompt's column"),
         (
             "p.jsonl",
-            json_lines([{"body": {"messages": [USER], "temperature": 0}}]),
-            {},
-            "temperature",
+            '{"q": "a"}\n{"other": "b"}\n',
+            {"field": "q"},
+            "line 2: there is no column 'q'",
         ),
-        ("p.jsonl", json_lines([[USER, {"role": "assistant", "content": "a"}]]), {}, "ends with"),
+        ("p.jsonl", '"\\ud83d"\n', {}, "line 1 holds half"),
+        ("p.jsonl", '{"question": "a", "text": "b"}', {}, "--field.* question, text"),
+        ("p.jsonl", '{"prompt": "a"}', {"reference_field": "anser"}, "no row has .*anser"),
+        ("p.jsonl", '{"prompt": ["a"]}', {}, "turns.0"),
+        ("p.jsonl", json.dumps(ROWS, indent=1), {}, "line 1 .*--format json"),
+        ("p.jsonl", json.dumps(ROWS), {}, "--format json"),
+        ("p.txt", "English\tGerman\nHello\tHallo\n", {}, "--format tsv.*--format txt"),
+        ("p.txt", "prompt\na\nb\n", {}, "--format tsv"),
+        ("p.txt", table(ROWS), {}, "--format csv"),
+        ("p.txt", json_lines(ROWS), {}, "--format jsonl"),
+        ("p.jsonl", '{"prompt": "a"}', {"template": "{context} {prompt}"}, "{{context}}"),
+        ("p.jsonl", '{"prompt": "a", "x": 1}', {"template": "{x:.2f} {prompt}"}, "'x:.2f'"),
+        ("p.jsonl", '{"prompt": "a", "x": 1}', {"template": "{{ x }} {prompt}"}, "Write {x}"),
+        ("p.jsonl", '{"prompt": "a", "c": [1]}', {"template": "{c[1]} {prompt}"}, r"'c\[1\]'"),
+        (
+            "p.jsonl",
+            '{"prompt": "a"}\n{"prompt": "b", "7": 1}',
+            {"template": "{7} {prompt}"},
+            "only some",
+        ),
+        (
+            "p.jsonl",
+            '{"prompt": "a", "c": [1]}',
+            {"template": "{c[0]}", "reference_field": "c.0"},
+            "see the answer",
+        ),
         ("p.json", '{"prompt": "a"}\n{"prompt": "b"}', {}, r"line 2 .*\.jsonl"),
         ("p.csv", "My prompts\nid,prompt\n1,a\n", {}, "--skip-lines 1"),
         ("p.csv", "My prompts\nprompt\na\n", {}, "My prompts.*--skip-lines"),
@@ -233,6 +265,9 @@ def test_refusals_name_the_cause(read, name, content, options, message):
 
 def test_the_flags_that_refusals_name_work(read):
     assert contents(read("p.csv", "Title\n" + table(ROWS), skip_lines=1)) == TEXTS
+    assert contents(read("p.txt", "a\tb\nc\td\n", format="txt")) == ["a\tb", "c\td"]
+    assert contents(read("p.txt", "a\tb\nc\td\n", field="b")) == ["d"]
+    assert contents(read("p.jsonl", json.dumps(ROWS, indent=1), format="json")) == TEXTS
     assert contents(read("p.tsv", 'prompt\n"Hi," she said\n', quoting="off")) == ['"Hi," she said']
 
 

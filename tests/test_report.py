@@ -3,7 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
-from decimal import Decimal
+from fractions import Fraction
 from html.parser import HTMLParser
 
 import h5py
@@ -18,7 +18,7 @@ from test_resume import STOP_EARLY
 from specfed_mpi import report
 from specfed_mpi.records.schema import TABLES
 from specfed_mpi.report import __main__ as command
-from specfed_mpi.report.quality import last_number
+from specfed_mpi.report.answers import numeric_answer
 
 MARKUP = '</div><script>alert("$x^$")</script> {{ 7*7 }} &amp;'
 
@@ -123,10 +123,11 @@ def test_missing_empty_and_foreign_files_get_one_line(runs, tmp_path, monkeypatc
         assert error.count("\n") == 1 and str(path) in error
 
 
-def with_texts(source, folder, texts, references):
+def with_texts(source, folder, texts, references, cut=(), samples=1):
     shutil.copytree(source, folder)
     rows = [
-        {"index": index, "sample": 0, "text": text, "reference": reference}
+        {"index": index // samples, "sample": index % samples, "text": text, "reference": reference}
+        | {"finish_reason": "length" if index in cut else "stop"}
         for index, (text, reference) in enumerate(zip(texts, references, strict=True))
     ]
     (folder / "generations.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -156,22 +157,63 @@ def test_quality_equals_sacrebleu_and_pairing_sharpens_the_comparison(runs, tmp_
         assert second["paired high"] - second["paired low"] < (second["high"] - second["low"]) / 3
 
 
-def test_exact_match_and_the_last_number(runs, tmp_path):
-    texts = [" 7 ", "It costs $1,200.00.", "none", "3 then 4"]
-    folder = with_texts(runs[1], tmp_path / "run", texts, [["x", "7"], "#### 1200", "nothing", "3"])
-    assert list(report.quality_table([report.load_run(folder)], ["exact", "number"])["score"]) == [
-        25,
-        50,
-    ]
-    for text, number in [
-        ("#### 2,125", 2125),
-        ("1,2,3", 3),
-        ("10-4", 4),
-        ("is -$5", -5),
-        ("a .5", ".5"),
-        ("x.5", 5),
-    ]:
-        assert last_number(text) == Decimal(number)
+def test_exact_match_and_the_number(runs, tmp_path):
+    texts = [" 7 ", "It costs $1,200.00.", "none", "3 then 4", "so far 5", "#### 6\nNext: 2"]
+    references = [["x", "7"], "#### 1200", "nothing", "3", "5", "6"]
+    folder = with_texts(runs[1], tmp_path / "run", texts, references, cut=(4, 5))
+    table = report.quality_table([report.load_run(folder)], ["exact", "number"])
+    assert list(table["score"]) == pytest.approx([100 / 6, 50])
+    assert list(table["% cut by length"]) == pytest.approx([100 / 3] * 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "whole", "cut"),
+    [
+        ("1,2,3", 3, None),
+        ("10-4", 4, None),
+        ("is -$5", -5, None),
+        ("a .5", Fraction(1, 2), None),
+        ("x.5", 5, None),
+        ("#### 2,125", 2125, 2125),
+        ("1 + 2\n#### 3\n\nQuestion: 8 cats\n#### 9", 3, 3),
+        ("#### 12. Add them\nThat makes 7.", 7, None),
+        (r"\boxed{2}, no: $\boxed{3}$ after 4 steps", 3, 3),
+        (r"\boxed{\$1{,}200 \text{ a day}} for 2", 1200, 1200),
+        (r"\boxed{x = -\frac{3}{4}}", Fraction(-3, 4), Fraction(-3, 4)),
+        (r"\boxed{2 \sqrt{3}}", r"2\sqrt{3}", r"2\sqrt{3}"),
+        (r"\boxed{1/0}", None, None),
+        ("9" * 5000, None, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_marked_answer_is_graded(text, whole, cut):
+    assert (numeric_answer(text), numeric_answer(text, is_cut=True)) == (whole, cut)
+
+
+def test_right_or_wrong_scores_claim_no_more_than_they_show(runs, tmp_path):
+    def table(*rights, samples=1):
+        folders = [
+            with_texts(
+                runs[1],
+                tmp_path / f"{samples}-{number}",
+                ["1"] * right + ["0"] * (12 - right),
+                ["1"] * 12,
+                samples=samples,
+            )
+            for number, right in enumerate(rights)
+        ]
+        rows = report.quality_table(report.load_runs(folders), ["number"])
+        return [row for _, row in rows.iterrows()]
+
+    none, four, six, same = table(0, 4, 6, 0)
+    # Wilson's bounds by hand, with z² = 3.8415; McNemar's p is twice 2⁻ⁿ for n wins and no loss.
+    assert (none["low"], none["high"]) == pytest.approx((0, 100 * 3.8415 / 15.8415), abs=0.01)
+    assert (four["low"], four["high"]) == pytest.approx((13.81, 60.94), abs=0.01)
+    assert [row["p"] for row in (four, six, same)] == pytest.approx([2**-3, 2**-5, 1])
+    assert four["paired low"] < 0 < six["paired low"] < six["minus first"] < six["paired high"]
+    assert same["paired low"] < -20 and same["paired high"] > 20
+    none, most = table(0, 11, samples=4)  # three prompts, however many samples
+    assert (none["high"], most["p"]) == pytest.approx((100 * 3.8415 / 6.8415, 2**-2), abs=0.01)
 
 
 def test_the_docs_describe_every_column(runs):

@@ -1,17 +1,18 @@
 """How cores and memory are shared, and what the server learns of costs."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from specfed_mpi.drafting import sources
+from specfed_mpi.drafting.costs import Cost
 from specfed_mpi.errors import InputError
-from specfed_mpi.machine import Machine
 from specfed_mpi.models.cache import BLOCK
 from specfed_mpi.models.loading import Footprint
-from specfed_mpi.server import drafter
-from specfed_mpi.server.forecast import Cost
-from specfed_mpi.server.resources import share_out
 from specfed_mpi.settings import Settings
+from specfed_mpi.system.machine import Machine
+from specfed_mpi.system.resources import share_out
 
 GB = 10**9
 
@@ -47,6 +48,27 @@ def test_a_control_group_limits_the_cache_and_the_models():
         share(*[machine([0], limit=10 * GB)] * 3)
 
 
+def test_an_address_limit_bounds_the_cache():
+    def within(addresses):
+        return share(*[replace(machine([0]), free_addresses=addresses)] * 3)
+
+    assert 2 * GB < within(8 * GB).blocks * BLOCK * 10**6 < 4 * GB
+    with pytest.raises(InputError, match="ulimit -v"):
+        within(4 * GB)
+
+
+def test_logits_are_counted_and_bounded():
+    def cache_bytes(size, **options):
+        model, settings = Footprint("", "float32", GB, 10**6, None, 0), Settings(**options)
+        resources = share_out(settings, [machine([0])] * 3, [model] * 3, 10**6, size)
+        return resources.blocks * BLOCK * 3 * 10**6 / 0.7, resources.batch_size
+
+    small, large = (cache_bytes(size, batch_size=128, gamma=8)[0] for size in (300, 150_000))
+    assert 3 * 0.3 * GB < small - large < 3 * 0.7 * GB
+    dense_batch = cache_bytes(150_000, batch_size=128, gamma=8, protocol="dense")[1]
+    assert 0.3 * GB < dense_batch * 9 * 3 * 4 * 150_000 < 0.6 * GB
+
+
 def test_ranks_on_one_gpu_share_its_memory_and_take_no_turns():
     def on(*gpus):
         models = [Footprint("", "bfloat16", 20 * GB, 10**6, gpu, 50 * GB) for gpu in gpus]
@@ -72,15 +94,16 @@ def test_costs_are_learnt_from_a_wrong_start(floor, slope):
 
 def test_one_stall_does_not_price_the_draft_out_but_a_slow_draft_does(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(drafter, "time", clock)
-    runner = SimpleNamespace(logits=lambda feeds: None, rows_computed=1)
-    draft = drafter.DraftModel(runner, None, Cost(0, is_gpu=True))
+    monkeypatch.setattr(sources, "time", clock)
 
-    def take_a_second(logits):  # as compiling a kernel does
+    def take_a_second(feeds):  # as compiling a kernel does
         clock.now += 1
+        return []
 
-    draft.step([], take_a_second)
+    reader = SimpleNamespace(read=take_a_second, runner=SimpleNamespace(rows_computed=1))
+    draft = sources.DraftModel(reader, None, Cost(0, is_gpu=True), None)
+    draft.step([])
     assert draft.cost(1) < 0.003
     for _ in range(120):
-        draft.step([], take_a_second)
+        draft.step([])
     assert draft.cost(1) == pytest.approx(1, rel=0.1)

@@ -1,28 +1,33 @@
 """Resuming, shards and the folder's safety."""
 
-import fcntl
 import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import h5py
 import pytest
 import tiny
 from mpi_jobs import Run
 
-from specfed_mpi.errors import InputError
+from specfed_mpi.errors import InputError, Stopped
+from specfed_mpi.job.console import Progress
 from specfed_mpi.merge import merge
+from specfed_mpi.models import files
 from specfed_mpi.records import metrics
 
-# A signal arrives once two samples are done.
-STOP_EARLY = {
-    "specfed_mpi.server.loop.RoundLoop._retire": (
-        "(lambda original: lambda self: (original(self), setattr(self.stop, 'received', "
-        "self.recorder._progress._done >= 2)))"
-        "(__import__('specfed_mpi.server.loop', fromlist=['_']).RoundLoop._retire)"
-    )
-}
+
+def _stop_after_two(progress, samples=0, tokens=0, advance=Progress.advance):
+    advance(progress, samples, tokens)
+    if progress.done >= 2:
+        raise Stopped
+
+
+STOP_EARLY = {"specfed_mpi.job.console.Progress.advance": _stop_after_two}
+HOLD_LOCK = (
+    "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a'), fcntl.LOCK_EX); print(); input()"
+)
 
 
 def content(run):
@@ -52,8 +57,8 @@ def test_a_stopped_run_resumes_to_the_same_output(world, job, protocol):
     assert content(resumed) == content(whole)
     assert len(resumed.table("positions")["token"]) == whole.summary["generated_tokens"]
     assert set(resumed.table("rounds")["attempt"]) == {0, 1}
-    files = snapshot(resumed.folder)
-    assert sorted(path.name for path in files) == [
+    before = snapshot(resumed.folder)
+    assert sorted(path.name for path in before) == [
         ".lock",
         "generations.jsonl",
         "metrics.h5",
@@ -61,7 +66,7 @@ def test_a_stopped_run_resumes_to_the_same_output(world, job, protocol):
         "summary.json",
     ]
     assert "already finished" in world.run(**job, out=resumed.folder).output
-    assert snapshot(resumed.folder) == files
+    assert snapshot(resumed.folder) == before
 
 
 def test_the_limit_may_grow_while_a_notebook_holds_the_metrics(world, job):
@@ -79,7 +84,7 @@ def test_any_other_change_is_refused_by_name(world, job, tmp_path):
     worker = shutil.copytree(job["workers"][0], tmp_path / "worker")
     job["workers"] = [worker, job["workers"][1]]
     job["out"] = out = world.run(**job).folder
-    files = snapshot(out)
+    before = snapshot(out)
     assert "--seed was 0 and is now 1" in world.refusal(**job, seed=1)
     assert "--protocol was" in world.refusal(**job, protocol="dense")
     assert "--dtype was" in world.refusal(**job, dtype="bfloat16")
@@ -89,7 +94,43 @@ def test_any_other_change_is_refused_by_name(world, job, tmp_path):
     for changed in (text + "!", text + "\nmore"):
         job["prompts"].write_text(changed)
         assert "content of the prompts" in world.refusal(**job)
-    assert snapshot(out) == files
+    assert snapshot(out) == before
+
+
+def test_a_run_keeps_its_revision_when_the_hub_moves_on(world, job, tmp_path, monkeypatch):
+    head = SimpleNamespace(commit="old")
+
+    def snapshot_download(name, revision, allow_patterns):
+        return tmp_path / "hub" / (revision or head.commit)
+
+    for commit, nudge in [("old", 1), ("new", 2)]:
+        tiny.save(tmp_path / "hub" / commit, tiny.build(nudge=nudge))
+    monkeypatch.setattr(files, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(files, "hf_hub_download", lambda *_, **__: None)
+    job |= {"workers": "lab/model", "batch_size": 1}
+    whole, *stopped = world.run(**job), *(world.attempt(STOP_EARLY, **job) for _ in range(2))
+    world.run(**job, shard="0/2", out=tmp_path / "shards")
+    head.commit = "new"
+    assert content(world.run(**job)) != content(whole)
+    refusal = world.refusal(**job | {"workers": "lab/model@new"}, out=stopped[0].folder)
+    assert "was old and is now new" in refusal
+    for name, run in zip(["lab/model", "lab/model@old"], stopped, strict=True):
+        assert content(world.run(**job | {"workers": name}, out=run.folder)) == content(whole)
+    world.run(**job, shard="1/2", out=tmp_path / "shards")
+    merge(tmp_path / "shards")
+    assert content(Run(tmp_path / "shards")) == content(whole)
+
+
+def test_more_shards_than_open_files(world, job, tmp_path):
+    out, job = tmp_path / "out", job | {"max_new_tokens": 2}
+    for shard in range(6):
+        world.run(**job, shard=f"{shard}/90", out=out)
+    for shard in range(6, 90):  # like the sixth, these have no prompt
+        manifest = shutil.copytree(out / "shard-5", out / f"shard-{shard}") / "run.json"
+        manifest.write_text(manifest.read_text().replace('"5/90"', f'"{shard}/90"'))
+    script = 'ulimit -n 32 && exec "$0" -m specfed_mpi.merge "$1"'
+    subprocess.run(["sh", "-c", script, sys.executable, out], check=True)
+    assert content(Run(out)) == content(world.run(**job))
 
 
 def test_a_chat_template_always_gets_the_first_date(world, tmp_path):
@@ -109,16 +150,18 @@ def test_a_chat_template_always_gets_the_first_date(world, tmp_path):
 
 
 def test_folders_in_use_or_holding_something_else(world, job, tmp_path):
-    files = snapshot(tmp_path)
+    before = snapshot(tmp_path)
     for extra in ({}, {"shard": "0/2"}):
         assert "holds 'p.txt'" in world.refusal(**job, **extra, out=tmp_path)
     assert "Cannot write to" in world.refusal(**job, out=tmp_path / "p.txt/out")
-    assert snapshot(tmp_path) == files
+    assert snapshot(tmp_path) == before
     run = world.run(**job, limit=1)
     assert "without shards" in world.refusal(**job, shard="0/2", out=run.folder)
-    with (run.folder / ".lock").open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    command = [sys.executable, "-uc", HOLD_LOCK, run.folder / ".lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
         assert "Another job" in world.refusal(**job, out=run.folder)
+        holder.communicate(b"\n")
 
 
 def test_shards_merge_into_the_unsharded_run(world, job, tmp_path):
@@ -141,7 +184,7 @@ def test_shards_merge_into_the_unsharded_run(world, job, tmp_path):
 
 
 def test_a_crash_between_the_merge_and_its_clean_up_doubles_no_row(world, job):
-    run = world.attempt({"shutil.rmtree": "lambda *a, **k: 1 / 0"}, **job)
+    run = world.attempt({"shutil.rmtree": lambda *a, **k: 1 / 0}, **job)
     assert run.code == -1 and list(run.folder.glob("metrics.parts/*.h5"))
     assert len(metrics.read_table(run.folder, "sequences")["index"]) == 5
     assert len(world.run(**job, out=run.folder).table("sequences")["index"]) == 5
@@ -168,7 +211,7 @@ def test_the_record_describes_the_run(world, job):
     run = world.run(**job, gamma=3)
     rounds, positions = run.table("rounds"), run.table("positions")
     with h5py.File(run.folder / "metrics.h5") as file:
-        assert file.attrs["format_version"] == 1
+        assert file.attrs["format_version"] == 2
         assert json.loads(file.attrs["settings"])["gamma"] == 3
         assert json.loads(file.attrs["workers"])[0]["revision"].startswith("content-")
         assert len(json.loads(file.attrs["attempts"])[0]["hosts"]) == 3

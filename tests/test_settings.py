@@ -38,6 +38,9 @@ def parse(line):
         ("--prompts a --dataset b", "only one"),
         ("--split train", "needs --dataset"),
         (r"--template a\n{prompt}", "--template-file"),
+        ("--chat-template-kwargs enable_thinking=false", "should be JSON"),
+        ('--chat-template-kwargs {"truncation":true}', "truncation is not an argument"),
+        ('--logit-bias {"the":5}', "--logit-bias the"),
         ("--config missing.toml", "missing.toml"),
     ],
 )
@@ -53,6 +56,30 @@ def test_defaults_follow_the_protocol_and_the_workers():
     assert (paper.gamma, paper.temperature_on) == (4, "models")
     assert "135M" in exact.draft
     assert parse("--workers a b").draft == "none"
+
+
+def test_words_in_any_case_and_stop_strings_with_backslashes(tmp_path):
+    config = tmp_path / "run.toml"
+    config.write_text(
+        r"""chat = "AUTO"
+protocol = "Exact"
+device = "CPU"
+dtype = "Float32"
+gamma = "Auto"
+draft = "None"
+heal = false
+system = "AUTO"
+stop = ['\times', '\neq', "\n\t"]"""
+    )
+    settings = parse(f"--config {config}")
+    words = settings.chat, settings.protocol, settings.device[0], settings.dtype[0], settings.gamma
+    assert words == ("auto", "exact", "cpu", "float32", "auto")
+    assert (settings.draft, settings.heal, settings.system) == ("none", "off", "AUTO")
+    assert settings.stop == [r"\times", r"\neq", "\n\t"]
+    assert parse(r"--stop \\times \\\n \boxed").stop == [r"\times", "\\\n", r"\boxed"]
+    config.write_text(r"stop = '\nQuestion'")
+    with pytest.raises(InputError, match="double quotes"):
+        parse(f"--config {config}")
 
 
 def test_flags_override_a_config(tmp_path):

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specfed_mpi.protocols.types import Candidates
+from specfed_mpi.protocols.types import Candidates, Sampling, Terms
 from specfed_mpi.transport import wire
-from specfed_mpi.transport.wire import Admission, Entry, Round, Wire
+from specfed_mpi.transport.wire import Admission, Entry, Operation, Question, Round, Wire
 
 id_limits = st.sampled_from([300, 2**16, 2**16 + 1, 262_144])
 u16, u32 = st.integers(0, 2**16 - 1), st.integers(0, 2**32 - 1)
@@ -15,13 +15,19 @@ def ids_below(limit):
 
 
 @given(st.data(), id_limits, st.sampled_from([1, 8, 9, 70]))
-def test_a_round_survives_the_wire(data, limit, workers):
+def test_rounds_and_questions_survive_the_wire(data, limit, workers):
     tokens, mask = st.lists(ids_below(limit)), st.integers(1, 2**workers - 1)
-    admissions = st.builds(Admission, u16, mask, st.integers(0, 2**63), u32, tokens)
+    terms = st.builds(
+        Terms, st.just(Sampling(0.5)), st.tuples(scores), u32, u32, st.none(), st.text()
+    )
+    admissions = st.builds(Admission, u16, mask, terms, u32, tokens, tokens)
     entries = st.builds(Entry, u16, mask, u32, u32, u16, tokens)
-    message = data.draw(st.builds(Round, st.lists(u16), st.lists(admissions), st.lists(entries)))
-    codec = Wire(workers, limit)
+    parts = st.lists(u16), st.lists(admissions), st.lists(entries), st.booleans()
+    message, codec = data.draw(st.builds(Round, *parts)), Wire(workers, limit)
     assert codec.decode_round(memoryview(codec.encode_round(message))) == message
+    questions = data.draw(st.lists(st.builds(Question, u16, mask, u32, u32, tokens)))
+    encoded = codec.encode_questions(Operation.LOOK_UP, questions)
+    assert codec.decode_questions(memoryview(encoded)) == questions
 
 
 @given(st.data(), id_limits, st.sampled_from([254, 255, 256, 70_000]))
@@ -31,17 +37,15 @@ def test_candidates_survive_the_wire(data, limit, count):
     )
     rows.append(Candidates(dict.fromkeys(range(min(count, limit)), 0.5), 0.0))
     codec = Wire(2, limit)
-    assert codec.decode_candidates(memoryview(codec.encode_candidates(rows))) == rows
+    assert codec.decode_candidates(memoryview(b"".join(map(codec.encode_candidates, rows)))) == rows
 
 
 def test_ids_take_two_bytes_while_they_fit():
-    row = [Candidates({65_535: 1.0, 3: 0.5}, 0.25)]
+    row = Candidates({65_535: 1.0, 3: 0.5}, 0.25)
     assert [len(Wire(2, limit).encode_candidates(row)) for limit in (2**16, 2**16 + 1)] == [17, 21]
 
 
-@given(st.lists(st.binary()), st.integers(1, 3), st.lists(st.tuples(u16, u32)))
-def test_payloads_and_asks_survive_the_wire(payloads, ask, places):
-    assert (
-        wire.decode_payloads(memoryview(wire.encode_payloads(payloads)), len(payloads)) == payloads
-    )
-    assert wire.decode_ask(memoryview(wire.encode_ask(ask, places))) == (ask, places)
+@given(st.lists(st.binary()))
+def test_payloads_survive_the_wire(payloads):
+    encoded = memoryview(wire.encode_payloads(payloads))
+    assert wire.decode_payloads(encoded, len(payloads)) == payloads

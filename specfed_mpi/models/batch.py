@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.models.cache import BLOCK
+from specfed_mpi.models.cache import BLOCK, Copy
 
 Indices = NDArray[np.int64]
 
@@ -27,24 +27,23 @@ class Batch:
     wanted: list[int] = field(default_factory=list)  # rows whose logits are needed
     segments: list[tuple[int, int, int]] = field(default_factory=list)  # row, rows, position
     tables: list[list[int]] = field(default_factory=list)  # each segment's blocks
-    # (from block, to block, tokens), done once a layer's new keys are stored
-    copies: list[tuple[int, int, int]] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)  # done once a layer's new keys are stored
 
     def inputs(self, device: torch.device) -> Inputs:
         parts = (self.tokens, self.positions, self.wanted)
-        return Inputs(*(torch.tensor(part, dtype=torch.int64, device=device) for part in parts))
+        return Inputs(*(torch.from_numpy(np.array(part, np.int64)).to(device) for part in parts))
 
     @cached_property
     def positions(self) -> Indices:
-        return np.concatenate([np.arange(start, start + rows) for _, rows, start in self.segments])
+        first_rows, rows, starts = np.array(self.segments, np.int64).T
+        offsets: Indices = np.repeat(starts - first_rows, rows)
+        return np.arange(len(self.tokens)) + offsets
 
     @cached_property
     def table(self) -> Indices:
         """[segments, most blocks]"""
-        table = np.zeros((len(self.tables), max(map(len, self.tables))), np.int64)
-        for row, blocks in zip(table, self.tables, strict=True):
-            row[: len(blocks)] = blocks
-        return table
+        width = max(map(len, self.tables))
+        return np.array([blocks + [0] * (width - len(blocks)) for blocks in self.tables], np.int64)
 
     @cached_property
     def slots(self) -> Indices:

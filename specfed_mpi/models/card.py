@@ -1,15 +1,17 @@
 """What a rank tells the server about its model before any weights load."""
 
 import json
+import logging
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any
 
-import torch
 from transformers import AutoConfig, AutoTokenizer
-from transformers.modeling_utils import load_state_dict
+from transformers.utils import logging as transformers_logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.files import ModelFiles, locate, reading
+from specfed_mpi.models.checkpoint import adapter_head_size
+from specfed_mpi.models.files import ModelFiles, reading
 
 # Each is tested against uncached transformers logits. Anything else is refused, because a model
 # that mixes tokens outside the attention function would run without error and be wrong.
@@ -17,6 +19,7 @@ MODEL_TYPES = (
     "gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral",
     "mixtral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
 )  # fmt: skip
+_MARKER = "Qz7Answer"
 
 
 @dataclass(frozen=True)
@@ -27,17 +30,11 @@ class Card:
     context: int
     head_size: int
     cache_shape: tuple[int, int, int]  # layers, key-value heads, head dimension
+    generation_config: dict[str, Any]
+    warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    revision: str
-    parameters: int
-    dtype: torch.dtype  # holds every weight without loss
-    is_pickled: bool
-
-
-def _context(config: Any) -> int:
+def _stated_context(config: Any) -> int:
     context = int(config.max_position_embeddings)
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):
@@ -47,62 +44,96 @@ def _context(config: Any) -> int:
     return context
 
 
-def _end_tokens(files: ModelFiles, config: Any) -> frozenset[int]:
-    generation = files.holder_of("generation_config.json") / "generation_config.json"
-    stated = (
-        json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
-    )
+def _scaled_context(config: Any) -> int:
+    """People add a factor to config.json and leave max_position_embeddings as it was."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("yarn", "linear") or not rope.get("factor"):
+        return 0
+    original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    return int(original * rope["factor"])
+
+
+def _stated_end_tokens(generation_config: dict[str, Any], config: Any) -> frozenset[int]:
+    stated = generation_config.get("eos_token_id")
     stated = config.eos_token_id if stated is None else stated
-    tokens = stated if isinstance(stated, list) else [stated]
-    return frozenset(token for token in tokens if token is not None and token < config.vocab_size)
+    return frozenset(stated if isinstance(stated, list) else [] if stated is None else [stated])
 
 
-def describe(model: str) -> tuple[ModelFiles, Card]:
-    with reading(model, "configuration"):
-        files = locate(model)
-        stated = json.loads((files.root.folder / "config.json").read_bytes())
-        if stated.get("model_type") not in MODEL_TYPES:
-            raise InputError(
-                f"{model} has the architecture '{stated.get('model_type')}', which is not "
-                "supported. The runner must roll a model's state back, which rules out recurrent "
-                "and hybrid models, and it runs no remote code. "
-                f"Use one of: {', '.join(MODEL_TYPES)}."
-            )
-        if stated.get("quantization_config"):
-            raise InputError(f"{model} is quantised. Use its 16-bit or 32-bit checkpoint.")
-        config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=False)
-        config = config.get_text_config()
-        end_tokens = _end_tokens(files, config)
-        if getattr(config, "use_bidirectional_attention", False):
-            raise InputError(f"{model} attends in both directions, so it cannot generate text.")
-    with reading(model, "tokenizer"):
-        names = ("tokenizer.json", "tokenizer.model", "vocab.json")
-        folder = files.holder_of(*names)
-        if not any((folder / name).exists() for name in names):
-            raise InputError(f"{model} has no tokenizer. Save it there with save_pretrained.")
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """The added token that the chat template writes after the assistant's text, if any."""
+    question = {"role": "user", "content": "Hello"}
+    turns = [question, {"role": "assistant", "content": _MARKER}]
+    for messages in (turns, [*turns, question]):  # in some, only the next turn ends it
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:  # there is no template, or it takes no such conversation
+            return None
+        if after := text.partition(_MARKER)[2].strip():
+            added = tokenizer.get_added_vocab()
+            found = max((t for t in added if after.startswith(t)), key=len, default=None)
+            return added[found] if found else None
+    return None
+
+
+def _load_tokenizer(model: str, files: ModelFiles) -> tuple[Any, tuple[str, ...]]:
+    """With transformers' warnings, which here say that it may split text wrongly."""
+    names = ("tokenizer.json", "tokenizer.model", "vocab.json")
+    folder = files.holder_of(*names)
+    if not any((folder / name).exists() for name in names):
+        raise InputError(f"{model} has no tokenizer. Save it there with save_pretrained.")
+    logger, heard = transformers_logging.get_logger("transformers"), BufferingHandler(10**6)
+    level, handlers = logger.level, logger.handlers
+    logger.setLevel(logging.WARNING)
+    logger.handlers = [heard]
+    try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    finally:
+        logger.setLevel(level)
+        logger.handlers = handlers
+    return tokenizer, tuple(record.getMessage() for record in heard.buffer)
+
+
+def _load_config(model: str, files: ModelFiles) -> Any:
+    stated = json.loads((files.root.folder / "config.json").read_bytes())
+    if stated.get("model_type") not in MODEL_TYPES:
+        raise InputError(
+            f"{model} has the architecture '{stated.get('model_type')}', which is not "
+            "supported. The runner must roll a model's state back, which rules out recurrent "
+            "and hybrid models, and it runs no remote code. "
+            f"Use one of: {', '.join(MODEL_TYPES)}."
+        )
+    if stated.get("quantization_config"):
+        raise InputError(f"{model} is quantised. Use its 16-bit or 32-bit checkpoint.")
+    config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=False)
+    config = config.get_text_config()
+    if getattr(config, "use_bidirectional_attention", False):
+        raise InputError(f"{model} attends in both directions, so it cannot generate text.")
+    return config
+
+
+def describe(
+    model: str, files: ModelFiles, allow_pickle: bool = False, format_version: int | None = None
+) -> Card:
+    """format_version: of the run that is being resumed."""
+    with reading(model, "configuration"):
+        config = _load_config(model, files)
+        path = files.holder_of("generation_config.json") / "generation_config.json"
+        generation_config = json.loads(path.read_bytes()) if path.exists() else {}
+        ends = _stated_end_tokens(generation_config, config)
+        head_size = (files.base and adapter_head_size(files, allow_pickle)) or config.vocab_size
+    with reading(model, "tokenizer"):
+        tokenizer, warnings = _load_tokenizer(model, files)
     heads = config.num_attention_heads
     cache_shape = (
         config.num_hidden_layers,
         getattr(config, "num_key_value_heads", None) or heads,
         getattr(config, "head_dim", None) or config.hidden_size // heads,
     )
-    return files, Card(
-        model, tokenizer, end_tokens, _context(config), config.vocab_size, cache_shape
+    context = _stated_context(config)
+    if format_version != 1:  # such a run began with the stated values alone
+        implied = tokenizer.eos_token_id, _end_of_turn(tokenizer)
+        ends |= {token for token in implied if token is not None}
+        context = max(context, _scaled_context(config))
+    return Card(
+        model, tokenizer, ends, context, head_size, cache_shape, generation_config, warnings
     )
-
-
-def fetch(files: ModelFiles, allow_pickle: bool) -> Checkpoint:
-    """Downloads the weights and reads their headers."""
-    with reading(files.name, "weights"):
-        paths = files.root.fetch_weights(allow_pickle)
-        revision = files.root.revision(paths)
-        tensors = [t for path in paths for t in load_state_dict(path, map_location="meta").values()]
-        # The files decide, since a config's dtype can be narrower than its weights.
-        dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-        if files.base:
-            revision += "+" + files.revision(files.fetch_weights(allow_pickle))
-            dtypes = set()  # merging in 16 bits would round most of the adapter away
-    is_narrow = dtypes in ({torch.float16}, {torch.bfloat16})
-    dtype = dtypes.pop() if is_narrow else torch.float32
-    return Checkpoint(revision, sum(map(torch.numel, tensors)), dtype, paths[0].suffix == ".bin")

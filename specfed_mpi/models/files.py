@@ -11,7 +11,7 @@ import xxhash
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 
-from specfed_mpi.errors import InputError, JobEnd, first_line
+from specfed_mpi.errors import InputError, JobEnd, cause_of
 
 _SMALL_FILES = [
     "config.json",
@@ -25,6 +25,8 @@ _SMALL_FILES = [
     "chat_template.*",
     "*.index.json",
 ]
+_CONTENT = "content-"  # starts a folder's revision
+_NAMED_TEMPLATES = "additional_chat_templates/*"  # such as the one for tools
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def reading(model: str, part: str) -> Iterator[None]:
     except (JobEnd, MemoryError):
         raise
     except Exception as error:
-        raise InputError(f"Cannot read the {part} of {model}: {first_line(error)}") from None
+        raise InputError(f"Cannot read the {part} of {model}: {cause_of(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,10 @@ class ModelFiles:
         return self.folder / name if (self.folder / name).exists() else None
 
     def _checkpoint(self, name: str) -> list[Path]:
-        """The file, or the shards that its index lists, or nothing."""
+        """The file, or else the shards that its index lists, as transformers chooses."""
         index = self.folder / f"{name}.index.json"
-        if not index.exists():
-            return [path] if (path := self._file(name)) else []
+        if (path := self._file(name)) or not index.exists():
+            return [path] if path else []
         shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if missing := [shard for shard in shards if not self._file(shard)]:
             raise InputError(f"{self.name} lacks {missing[0]}.{_offline_hint()}")
@@ -91,7 +93,7 @@ class ModelFiles:
         for path in sorted(filter(Path.is_file, {*small, *weights})):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())
-        return f"content-{digest.hexdigest()}"
+        return f"{_CONTENT}{digest.hexdigest()}"
 
 
 def _offline_hint() -> str:
@@ -99,31 +101,38 @@ def _offline_hint() -> str:
     return hint if is_offline_mode() else ""
 
 
-def locate(model: str) -> ModelFiles:
-    """`model` is a folder, NAME or NAME@REVISION. Only small files are downloaded."""
+def locate(model: str, recorded: str = "") -> ModelFiles:
+    """`model` is a folder, NAME or NAME@REVISION. Only small files are downloaded.
+
+    recorded: the revision that a run began with; for an adapter, its base's, a +, and its own.
+    """
     name, folder, commit = model, Path(model).expanduser(), None
+    base_recorded, _, recorded = recorded.rpartition("+")
     if not folder.is_dir():
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise InputError(f"The model folder {model} does not exist.")
         name, _, revision = model.partition("@")
+        if recorded and not recorded.startswith(_CONTENT):
+            revision = recorded
         try:
-            found = snapshot_download(name, revision=revision or None, allow_patterns=_SMALL_FILES)
+            patterns = [*_SMALL_FILES, _NAMED_TEMPLATES]
+            found = snapshot_download(name, revision=revision or None, allow_patterns=patterns)
         except Exception as error:
             raise InputError(
-                f"'{model}' is not a folder, and the hub did not supply it ({first_line(error)}). "
+                f"'{model}' is not a folder, and the hub did not supply it ({cause_of(error)}). "
                 f"Check the spelling; a private or gated model needs 'hf auth login'."
                 f"{_offline_hint()}"
             ) from None
         folder = Path(found)
         commit = folder.name
     if (folder / "adapter_config.json").exists():
-        return ModelFiles(name, folder, commit, _locate_base(model, folder))
+        return ModelFiles(name, folder, commit, _locate_base(model, folder, base_recorded))
     if not (folder / "config.json").exists():
         raise InputError(f"{model} has no config.json, so it is not a transformers model.")
     return ModelFiles(name, folder, commit)
 
 
-def _locate_base(model: str, folder: Path) -> ModelFiles:
+def _locate_base(model: str, folder: Path, recorded: str) -> ModelFiles:
     adapter = json.loads((folder / "adapter_config.json").read_bytes())
     if adapter.get("num_virtual_tokens") or adapter.get("alora_invocation_tokens"):
         raise InputError(
@@ -134,4 +143,4 @@ def _locate_base(model: str, folder: Path) -> ModelFiles:
     if not base:
         raise InputError(f"{model}: adapter_config.json names no base_model_name_or_path.")
     pinned = adapter.get("revision") and not Path(base).is_dir()
-    return locate(f"{base}@{adapter['revision']}" if pinned else base)
+    return locate(f"{base}@{adapter['revision']}" if pinned else base, recorded)

@@ -14,12 +14,15 @@ from transformers.utils import logging
 from specfed_mpi.errors import InputError
 from specfed_mpi.models import routes
 from specfed_mpi.models.attention import ATTENTION_NAME
-from specfed_mpi.models.card import describe, fetch
+from specfed_mpi.models.card import describe
+from specfed_mpi.models.checkpoint import fetch
+from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.cpu.matmul import Packing
 from specfed_mpi.models.cpu.tile import PANEL
-from specfed_mpi.models.files import reading
+from specfed_mpi.models.files import locate, reading
 from specfed_mpi.models.runner import Feed, Runner
 from specfed_mpi.models.vocabulary import ModelView
+from specfed_mpi.system.resources import logit_limits
 
 _LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
@@ -32,6 +35,7 @@ class Footprint:
     token_bytes: int  # of cache
     gpu: str | None  # its unique id
     gpu_free_bytes: int
+    mapped_bytes: int = 0  # of address space that the files take while they are read
 
 
 def choose_device(name: str) -> torch.device:
@@ -53,19 +57,24 @@ def use_threads(count: int) -> None:
 class LocalModel:
     """Loads in three steps, so that the server can check each before the next costs anything."""
 
-    def __init__(
-        self, name: str, device: str = "auto", dtype: str = "auto", gpu_mode: str = "plain"
-    ) -> None:
+    def __init__(self, choice: Choice) -> None:
         logging.disable_progress_bar()
-        self.device, self._dtype_name = choose_device(device), dtype
-        self._route = routes.choose_route(self.device, dtype, gpu_mode)
-        self._files, self.card = describe(name)
+        self.device, self._dtype_name = choose_device(choice.device), choice.dtype
+        self._route = routes.choose_route(self.device, choice.dtype, choice.gpu_mode)
+        self._allow_pickle = choice.allow_pickle
+        with reading(choice.name, "configuration"):
+            self._files = locate(choice.name, choice.revision)
+        self.card = describe(choice.name, self._files, choice.allow_pickle, choice.format_version)
 
-    def fetch(self, allow_pickle: bool = False) -> Footprint:
-        self._checkpoint = checkpoint = fetch(self._files, allow_pickle)
+    def fetch(self) -> Footprint:
+        self._checkpoint = checkpoint = fetch(self._files, self._allow_pickle)
         widens = self._route == "packed" and self._dtype_name in ("auto", "float32")
-        keeps_type = widens or self._dtype_name == "auto"
-        self._dtype = checkpoint.dtype if keeps_type else getattr(torch, self._dtype_name)
+        if widens:
+            self._dtype = checkpoint.lossless_dtype
+        elif self._dtype_name == "auto":
+            self._dtype = checkpoint.main_dtype
+        else:
+            self._dtype = getattr(torch, self._dtype_name)
         layers, heads, dimension = self.card.cache_shape
         head_bytes = 2 * dimension * self._dtype.itemsize
         if self._route == "packed":
@@ -78,7 +87,9 @@ class LocalModel:
         weight_bytes = checkpoint.parameters * self._dtype.itemsize
         arithmetic = "float32" if widens else str(self._dtype).removeprefix("torch.")
         token_bytes = layers * heads * head_bytes
-        return Footprint(checkpoint.revision, arithmetic, weight_bytes, token_bytes, gpu, free)
+        return Footprint(
+            checkpoint.revision, arithmetic, weight_bytes, token_bytes, gpu, free, checkpoint.size
+        )
 
     def load(
         self,
@@ -96,7 +107,11 @@ class LocalModel:
             forward = ways.fused(self.device, self._dtype, with_graphs=self._route == "graphs")
         select = view.selector(self.card.head_size, self.device)
         most_rows = routes.CPU_ROWS if self.device.type == "cpu" else routes.GPU_ROWS
-        trial, runner = (Runner(lambda b: select(forward(b)), blocks, most_rows) for _ in range(2))
+        limits = (
+            most_rows,
+            max(logit_limits(self.device.type == "cuda").one_pass // (4 * self.card.head_size), 1),
+        )
+        trial, runner = (Runner(lambda b: select(forward(b)), blocks, *limits) for _ in range(2))
         # A first pass compiles kernels, which must not count against the time-out or the rounds.
         trial.cache.admit(0, [0])
         trial.logits([Feed(0, 0, [], 1)])
@@ -120,21 +135,29 @@ class LocalModel:
                     "weights are missing). Save it again as a causal language model."
                 )
             if files.base:
+                if self.card.head_size != len(model.get_input_embeddings().weight):
+                    model.resize_token_embeddings(self.card.head_size, mean_resizing=False)
                 model = _merge_adapter(model, str(files.folder), self._dtype)
         return model.eval().requires_grad_(False)
 
 
 def _merge_adapter(model: Any, folder: str, dtype: torch.dtype) -> Any:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
     head = model.get_output_embeddings()
     # Merging into a tied matrix would change the embedding and the head at once.
     head.weight = torch.nn.Parameter(head.weight.clone())
-    # By default PEFT only warns of weights that do not fit, and then runs the base model.
-    adapted = PeftModel.from_pretrained(
-        model, folder, torch_device="cpu", strict_adapter_check="error"
-    )
-    model = adapted.merge_and_unload()
+    adapted = PeftModel(model, PeftConfig.from_pretrained(folder))
+    report = adapted.load_adapter(folder, "default", torch_device="cpu")
+    # PEFT only warns of weights that do not fit, and then runs the base model. It also saves a
+    # resized embedding a second time, under a name that it does not read.
+    unexpected = [key for key in report.unexpected_keys if ".modules_to_save." not in key]
+    for kind, keys in [("missing", report.missing_keys), ("unexpected", unexpected)]:
+        if keys:
+            raise InputError(
+                f"{folder} does not fit its base model: {kind} adapter keys {keys[:3]}."
+            )
+    model = adapted.eval().merge_and_unload()
     for parameter in model.parameters():  # rotary frequencies are buffers, and stay float32
         parameter.data = parameter.data.to(dtype)
     return model

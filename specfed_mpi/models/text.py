@@ -1,88 +1,69 @@
-"""Text to token ids and back. Only the server does this."""
+"""Token ids back to text."""
 
-from datetime import datetime
-from types import SimpleNamespace
+from functools import cached_property, lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
-from transformers.utils import chat_template_utils
-
-from specfed_mpi.errors import InputError
-from specfed_mpi.models.card import Card
-
-Messages = list[dict[str, Any]]
-
-
-class PromptEncoder:
-    """Renders a conversation as one model expects it."""
-
-    def __init__(self, card: Card, chat: bool, date: datetime) -> None:
-        self.card, self._date = card, date
-        self._uses_template = chat and bool(card.tokenizer.chat_template)
-
-    def _apply_template(self, messages: Messages, tokenize: bool) -> Any:
-        # Templates read the date from this module's clock, and accept no function in its place.
-        vars(chat_template_utils)["datetime"] = SimpleNamespace(now=lambda: self._date)
-        try:
-            return self.card.tokenizer.apply_chat_template(
-                messages, tokenize=tokenize, add_generation_prompt=True, return_dict=False
-            )
-        except (TemplateError, TypeError) as error:
-            roles = [message["role"] for message in messages]
-            hint = " Move the system text into the user's message." if "system" in roles else ""
-            raise InputError(
-                f"The chat template of {self.card.name} refuses the roles {', '.join(roles)}: "
-                f"{str(error).rstrip('.')}.{hint}"
-            ) from None
-        finally:
-            vars(chat_template_utils)["datetime"] = datetime
-
-    def render(self, messages: Messages) -> str:
-        if self._uses_template:
-            return str(self._apply_template(messages, tokenize=False))
-        if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
-            raise InputError(
-                f"A conversation of several turns needs a chat template, and {self.card.name} "
-                "is running without one. Use an instruct model with --chat auto, or plain text."
-            )
-        return "\n\n".join(message["content"] for message in messages)
-
-    def encode(self, messages: Messages) -> list[int]:
-        if self._uses_template:
-            tokens = self._apply_template(messages, tokenize=True)
-        else:
-            tokenizer, text = self.card.tokenizer, self.render(messages)
-            has_start = text.startswith(tokenizer.bos_token or ())
-            tokens = tokenizer.encode(text, add_special_tokens=not has_start)
-        if len(tokens) >= self.card.context:
-            raise InputError(
-                f"The prompt has {len(tokens)} tokens, which leaves no room in the context of "
-                f"{self.card.name} ({self.card.context} tokens)."
-            )
-        if not tokens or max(tokens) >= self.card.head_size:
-            problem = "a token that has no embedding in" if tokens else "no tokens for"
-            raise InputError(f"The prompt has {problem} {self.card.name}.")
-        return list(tokens)
+import numpy as np
+import torch
+from numpy.typing import NDArray
 
 
 class Decoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        # Tokenizers drop a text's leading space, so a continuation is decoded after some text.
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._anchor_length = 0
-        self._anchor_length = len(self([]))
+        self._pieces: dict[int, str] = {}
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], int]:
+        """Tokenizers drop a text's leading space, so a continuation is decoded after some text."""
+        tokens = self._tokenizer.encode("a", add_special_tokens=False)
+        return tokens, len(self._decode(tokens))
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def __call__(self, tokens: list[int]) -> str:
-        text = self._tokenizer.decode(self._anchor + tokens, clean_up_tokenization_spaces=False)
-        return str(text[self._anchor_length :])
+        anchor, length = self._anchor
+        return self._decode(anchor + tokens)[length:]
+
+    def piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self([token])
+        return self._pieces[token]
+
+    def pieces(self, tokens: list[int]) -> list[str]:
+        """Each token's own text."""
+        anchor, length = self._anchor
+        rows = [[*anchor, token] for token in tokens]
+        if backend := getattr(self._tokenizer, "backend_tokenizer", None):  # ten times as fast
+            return [text[length:] for text in backend.decode_batch(rows, skip_special_tokens=False)]
+        return list(map(self.piece, tokens))
+
+
+class Misfits:
+    """[V] for a text: the tokens that do not start with it."""
+
+    def __init__(self, tokenizer: Any, ids: NDArray[np.int64]) -> None:
+        self._decoder, self._ids = Decoder(tokenizer), ids
+        self._cached = lru_cache(64)(self._compute)
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        return self._decoder.pieces(self._ids.tolist())
+
+    def _compute(self, text: str) -> torch.Tensor:
+        return torch.from_numpy(np.array([not piece.startswith(text) for piece in self._pieces]))
+
+    def __call__(self, text: str) -> torch.Tensor:
+        return self._cached(text)
 
 
 class TextStream:
     """One generation's text as its tokens arrive, watched for stop strings."""
 
-    def __init__(self, decode: Decoder, stops: list[str]) -> None:
-        self._decode, self._stops = decode, stops
+    def __init__(self, decode: Decoder, stops: list[str], healed: str = "") -> None:
+        """healed: the prompt's end, which the first token spells again."""
+        self._decode, self._stops, self._healed = decode, stops, healed
         self._overlap = max(map(len, stops), default=0)
         self._tokens: list[int] = []
         self._whole = 0  # tokens that end on a whole character
@@ -90,16 +71,22 @@ class TextStream:
         self.length = 0
         self.stopped = False
 
+    def adds_nothing(self, token: int) -> bool:
+        return bool(self._healed) and not self._tokens and self._decode.piece(token) == self._healed
+
     def push(self, token: int) -> None:
+        is_alone = self._whole == len(self._tokens)
         self._tokens.append(token)
-        piece = self._decode(self._tokens[self._whole :])
+        piece = self._decode.piece(token) if is_alone else self._decode(self._tokens[self._whole :])
+        piece = piece if self._whole else piece.removeprefix(self._healed)
         recent = self._recent + piece.rstrip("\ufffd")
-        self.stopped = any(stop in recent for stop in self._stops)
+        if self._stops:
+            self.stopped = any(stop in recent for stop in self._stops)
         if not piece.endswith("\ufffd"):
             self._whole = len(self._tokens)
-            self._recent = recent[max(len(recent) - self._overlap, 0) :]
+            self._recent = recent[-self._overlap :] if self._overlap else ""
             self.length += len(piece)
 
     def text(self) -> str:
-        text = self._decode(self._tokens)
+        text = self._decode(self._tokens).removeprefix(self._healed)
         return text[: min((text.index(s) for s in self._stops if s in text), default=len(text))]

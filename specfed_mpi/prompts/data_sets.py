@@ -1,12 +1,15 @@
 """Reads rows through the `datasets` library."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import datasets
 
-from specfed_mpi.errors import InputError, first_line
+from specfed_mpi.errors import InputError, cause_of
+from specfed_mpi.prompts.arrow import arrow_rows
 from specfed_mpi.prompts.files import InputFile, Row
 from specfed_mpi.settings import Settings
 
@@ -21,21 +24,39 @@ def _split_of(splits: Any, settings: Settings) -> Any:
     return splits[wanted]
 
 
+def _prepare_split(name: str, settings: Settings) -> Any:
+    """load_dataset would download every split, such as 4.5 million training pairs for WMT14."""
+    split = settings.split or "test"
+    # A folder of its own, since other programs would take a part for the whole.
+    cache = Path(datasets.config.HF_DATASETS_CACHE, "specfed_mpi", quote(split, safe=""))
+    try:
+        builder = datasets.load_dataset_builder(name, settings.subset, cache_dir=str(cache))
+    except ConnectionError:  # offline, where a copy that another program prepared will do
+        return datasets.load_dataset(name, settings.subset, split=split)
+    if files := builder.config.data_files:
+        # The library guesses types in text files, which turns NA into nothing and 007 into 7.
+        is_plain = builder.name in ("csv", "json", "text")
+        if Path(name).is_dir() and is_plain and not getattr(builder.config, "field", None):
+            return list(_split_of(files, settings))
+        named = set(re.findall(r"[\w.]+", split))  # a split may be test[:10]+validation
+        wanted = [own for own in files if own in named or split == "all"]
+        builder.config.data_files = datasets.data_files.DataFilesDict(
+            {own: files[own] for own in wanted} or {split: _split_of(files, settings)}
+        )
+    builder.download_and_prepare(verification_mode="no_checks")  # they count the splits
+    return builder.as_dataset(split)
+
+
 def _open(name: str, settings: Settings) -> Any:
     """A data set, or a list of the plain files that make it up."""
     folder = Path(name)
-    if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
-        saved = datasets.load_from_disk(name)
-        is_whole = isinstance(saved, datasets.Dataset)
-        if settings.subset or (is_whole and settings.split):
-            raise InputError(f"{name} was saved without such parts. Drop --subset or --split.")
-        return saved if is_whole else _split_of(saved, settings)
-    if folder.is_dir():
-        builder = datasets.load_dataset_builder(name, settings.subset)
-        # The library guesses types in text files, which turns NA into nothing and 007 into 7.
-        if builder.name in ("csv", "json", "text") and not getattr(builder.config, "field", None):
-            return list(_split_of(builder.config.data_files, settings))
-    return datasets.load_dataset(name, settings.subset, split=settings.split or "test")
+    if not (folder / "state.json").exists() and not (folder / "dataset_dict.json").exists():
+        return _prepare_split(name, settings)
+    saved = datasets.load_from_disk(name)
+    is_whole = isinstance(saved, datasets.Dataset)
+    if settings.subset or (is_whole and settings.split):
+        raise InputError(f"{name} was saved without such parts. Drop --subset or --split.")
+    return saved if is_whole else _split_of(saved, settings)
 
 
 def data_set_rows(name: str, settings: Settings) -> Iterator[Row]:
@@ -45,13 +66,11 @@ def data_set_rows(name: str, settings: Settings) -> Iterator[Row]:
         raise
     except Exception as error:
         raise InputError(
-            f"Cannot open the data set {name}: {first_line(error)} "
+            f"Cannot open the data set {name}: {cause_of(error)} "
             "Check --dataset, --subset and --split; for a single file, use --prompts."
         ) from None
     if isinstance(data, list):
         for path in data:
             yield from InputFile(Path(path), settings.encoding, 0, settings.quoting == "on").rows()
     else:
-        batches = data.with_format("arrow").iter(1024)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Row(f"{name}, row {number}", row)
+        yield from arrow_rows(name, data.with_format("arrow").iter(1024))

@@ -3,26 +3,44 @@
 import csv
 import gzip
 import json
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from specfed_mpi.errors import InputError, first_line
+from specfed_mpi.errors import InputError, cause_of
 
 MAX_LINE = 16 * 2**20  # characters
 MAX_JSON = 256 * 2**20  # a .json file is parsed whole
+ARRAY_HINT = "If the file is one JSON array of prompts, name it .json or add --format json."
 _UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".arrow", ".zst", ".bz2", ".xz"}
-# Decimals stay as they were typed: 1.50 is not 1.5 to a model.
-_JSON = json.JSONDecoder(parse_float=str, parse_constant=str)
+_COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}")
+
+
+class TypedDecimal(str):
+    """A JSON number as it was typed: 1.50 is not 1.5 to a model."""
+
+
+JSON = json.JSONDecoder(parse_float=TypedDecimal, parse_constant=str)
+
+
+def with_numbers(value: Any) -> Any:
+    """For values that are data, and not text."""
+    if isinstance(value, dict):
+        return {key: with_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    return float(value) if isinstance(value, TypedDecimal) else value
 
 
 class Row(NamedTuple):
     place: str
     value: Any  # text, a list of messages, or a dict of columns
+    stored: Any = None  # the value as Arrow holds it, where that differs
 
 
 def is_blank(value: Any) -> bool:
@@ -35,9 +53,14 @@ class InputFile:
     encoding: str = "utf-8"
     skip_lines: int = 0
     quoting: bool = True
+    stated_format: str = "auto"
+    header_names: frozenset[str] = frozenset()  # in lower case; they give a table away in a .txt
+    is_wary: bool = False  # refuses a .txt that may be something else
 
     @property
     def format(self) -> str:
+        if self.stated_format != "auto":
+            return f".{self.stated_format}"
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
         if suffix in _UNREADABLE:
             raise InputError(
@@ -57,7 +80,7 @@ class InputFile:
             ".jsonl": self._json_lines,
             ".json": self._json,
             ".parquet": self._parquet,
-        }.get(self.format, self._table)
+        }.get(self.format, lambda: self._table(self._lines()))
         try:
             yield from read()
         except UnicodeError as error:
@@ -91,19 +114,47 @@ class InputFile:
                 if number > self.skip_lines:
                     yield number, line.lstrip("\ufeff")  # files joined by cat have several marks
 
+    def _is_spreadsheet(self, first: str, second: str) -> bool:
+        """Spreadsheets save tab-separated tables as .txt."""
+        cells = [cell.strip().strip('"').lower() for cell in re.split("[\t,;]", first)]
+        are_names = all(_COLUMN_NAME.fullmatch(cell) for cell in cells if cell)
+        is_header = are_names and not self.header_names.isdisjoint(cells)
+        if is_header and "\t" in first:
+            return True
+        suspected = None
+        if is_header or (are_names and 0 < first.strip().count("\t") == second.count("\t")):
+            suspected = "tsv" if "\t" in first or len(cells) == 1 else "csv"
+        elif re.fullmatch(r'\s*\{\s*"[^"]+"\s*:.*\}\s*', first):
+            suspected = "jsonl"
+        if suspected and second and self.is_wary:
+            raise InputError(
+                f"{self.path} starts with {first.strip()[:60]!r}, which looks like a .{suspected} "
+                f"file. If it is one, add --format {suspected}. If each line is a prompt, add "
+                "--format txt."
+            )
+        return False
+
     def _text(self) -> Iterator[Row]:
-        for number, line in self._lines():
+        lines = self._lines()
+        top = list(islice(lines, 8))
+        first, second, *_ = [*(line for _, line in top if line.strip()), "", ""]
+        if self.stated_format == "auto" and self._is_spreadsheet(first, second):
+            yield from self._table(chain(top, lines))
+            return
+        for number, line in chain(top, lines):
             yield Row(self._at(number), line.removesuffix("\n") if line.strip() else None)
 
     def _json_lines(self) -> Iterator[Row]:
         for number, line in self._lines():
             if line.strip():
                 try:
-                    value = _JSON.decode(line)
+                    value = JSON.decode(line)
                 except ValueError as error:
+                    is_array = line.lstrip().startswith("[")
                     raise InputError(
                         f"{self._at(number)} is not JSON ({getattr(error, 'msg', error)}). "
-                        "A .jsonl file has one value on each line; --skip-lines skips a title."
+                        "A .jsonl file has one value on each line"
+                        + (f". {ARRAY_HINT}" if is_array else "; --skip-lines skips a title.")
                     ) from None
                 yield Row(self._at(number), "" if value is None else value)
 
@@ -116,7 +167,7 @@ class InputFile:
             )
         body = text.lstrip("\ufeff").split("\n", self.skip_lines)[-1]
         try:
-            items = _JSON.decode(body)
+            items = JSON.decode(body)
         except json.JSONDecodeError as error:
             hint = " If it has a value on each line, name it .jsonl." * (error.msg == "Extra data")
             place = self._at(error.lineno + self.skip_lines)
@@ -129,22 +180,22 @@ class InputFile:
     def _parquet(self) -> Iterator[Row]:
         import pyarrow.parquet
 
+        from specfed_mpi.prompts.arrow import arrow_rows
+
         with self._open("rb") as file:
             try:
                 batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
-                for number, row in enumerate((r for b in batches for r in b.to_pylist()), 1):
-                    yield Row(f"{self.path}, row {number}", row)
+                yield from arrow_rows(str(self.path), batches)
             except pyarrow.ArrowException as error:
-                raise InputError(f"Cannot read {self.path}: {first_line(error)}") from None
+                raise InputError(f"Cannot read {self.path}: {cause_of(error)}") from None
 
     def _delimiter(self, header: str) -> str:
         outside_quotes = "".join(header.split('"')[::2])
         found = [mark for mark in "\t;," if mark in outside_quotes]
         return max(found, key=outside_quotes.count, default="\t" if self.format == ".tsv" else ",")
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
+    def _records(self, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
         """Each non-blank record's first line and cells."""
-        lines = self._lines()
         start, header = next(((n, line) for n, line in lines if line.strip()), (0, ""))
         if header.lower().startswith("sep=") and len(header.rstrip("\n")) == 5:  # Excel's own hint
             start, delimiter, first = start + 1, header[4], []
@@ -171,8 +222,8 @@ class InputFile:
                 "ordinary text in this file, add --quoting off."
             ) from None
 
-    def _table(self) -> Iterator[Row]:
-        records = self._records()
+    def _table(self, lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
+        records = self._records(lines)
         header_line, header = next(records, (0, []))
         names = [name.strip() for name in header]
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:

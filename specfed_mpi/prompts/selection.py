@@ -4,34 +4,24 @@ import hashlib
 import json
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.prompts.columns import MISSING, Layout, Prompt, look_up, no_column
 from specfed_mpi.prompts.files import InputFile, Row
+from specfed_mpi.prompts.layout import PROMPT_NAMES, Layout, Prompt
 from specfed_mpi.prompts.references import aligned_references
+from specfed_mpi.prompts.templates import Template
+from specfed_mpi.prompts.version_1 import Version1Layout
 from specfed_mpi.settings import Settings
 
 _BUILT_IN = Path(__file__).with_name("builtin.txt")
-_MAX_ROLE_PATTERNS = 64
+_MAX_SHAPES = 64
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
-
-
-def _all_rows(settings: Settings) -> Iterator[Row]:
-    if settings.prompt:
-        return (Row(f"--prompt {n}", text) for n, text in enumerate(settings.prompt, 1))
-    if settings.dataset:
-        from specfed_mpi.prompts.data_sets import data_set_rows
-
-        return data_set_rows(settings.dataset, settings)
-    if not settings.prompts:
-        return InputFile(_BUILT_IN).all_rows()
-    path, quoting = Path(settings.prompts).expanduser(), settings.quoting == "on"
-    return InputFile(path, settings.encoding, settings.skip_lines, quoting).all_rows()
 
 
 def _template(settings: Settings) -> str:
@@ -44,36 +34,70 @@ def _template(settings: Settings) -> str:
     return text.removeprefix("\ufeff").removesuffix("\n")  # editors add both
 
 
-def _references(settings: Settings, path: str) -> Iterator[str | list[str] | None]:
-    for name in filter(None, (settings.prompts, path)):
-        if Path(name).is_fifo():
-            raise InputError(f"{name} is a pipe, but --references reads both files twice.")
-    file = InputFile(Path(path).expanduser(), settings.encoding, 0, settings.quoting == "on")
-    return aligned_references(_all_rows(settings), file, settings.reference_field)
+class _Source:
+    """A run's rows, from wherever its settings point."""
 
+    def __init__(self, settings: Settings, typed: list[Any] | None, is_version_1: bool) -> None:
+        self._settings, self._typed, self._is_version_1 = settings, typed, is_version_1
+        template = _template(settings)
+        self.layout = (Version1Layout if is_version_1 else Layout)(settings, template)
+        self._template = template
 
-def _prompts(settings: Settings) -> Iterator[tuple[Row, Prompt]]:
-    template, layout = _template(settings), None
-    references = _references(settings, settings.references) if settings.references else None
-    # Single rows may lack these columns, but a name that no row has is a misspelling.
-    unseen = {settings.id_field, None if references else settings.reference_field} - {None}
-    rows = (row for row in _all_rows(settings) if row.value is not None)
-    for index, row in enumerate(rows):
-        layout = layout or Layout(settings, template, row)
-        prompt = layout.prompt(index, row)
-        if references:
-            prompt.reference = next(references)
-        unseen = {name for name in unseen if name and look_up(row.value, name) is MISSING}
-        yield row, prompt
-        if not unseen and settings.shuffle is None and index + 1 == settings.limit:
-            return
-    if not layout:
-        raise InputError(
-            f"{settings.prompts or settings.dataset} holds no prompts. "
-            "A .csv or .tsv needs a header above its rows."
+    def _file(self, path: str, names: Iterable[str | None], **options: Any) -> InputFile:
+        return InputFile(
+            Path(path).expanduser(),
+            self._settings.encoding,
+            quoting=self._settings.quoting == "on",
+            header_names=frozenset(name.lower() for name in names if name),
+            **options,
         )
-    if unseen:
-        raise no_column(row, f"no row has the column '{unseen.pop()}'")
+
+    def _all_rows(self) -> Iterator[Row]:
+        settings = self._settings
+        if self._typed is not None:
+            return (Row(f"prompts[{n}]", "" if v is None else v) for n, v in enumerate(self._typed))
+        if settings.prompt:
+            return (Row(f"--prompt {n}", text) for n, text in enumerate(settings.prompt, 1))
+        if settings.dataset:
+            from specfed_mpi.prompts.data_sets import data_set_rows
+
+            return data_set_rows(settings.dataset, settings)
+        if not settings.prompts:
+            return InputFile(_BUILT_IN).all_rows()
+        options = {"skip_lines": settings.skip_lines, "stated_format": settings.format}
+        if self._is_version_1:
+            return self._file(settings.prompts, [], **options).all_rows()
+        names = [*PROMPT_NAMES, settings.field, *Template(self._template).names]
+        return self._file(settings.prompts, names, is_wary=True, **options).all_rows()
+
+    def _references(self, path: str) -> Iterator[str | list[str] | None]:
+        for name in filter(None, (self._settings.prompts, path)):
+            if Path(name).is_fifo():
+                raise InputError(f"{name} is a pipe, but --references reads both files twice.")
+        field = self._settings.reference_field
+        return aligned_references(self._all_rows(), self._file(path, [field]), field)
+
+    def prompts(self, first_index: int) -> Iterator[tuple[Row, Prompt]]:
+        settings, layout, row = self._settings, self.layout, None
+        references = self._references(settings.references) if settings.references else None
+        for count, row in enumerate((row for row in self._all_rows() if row.value is not None), 1):
+            prompt = layout.prompt(first_index + count - 1, row)
+            if references:
+                prompt.reference = next(references)
+            yield row, prompt
+            if (
+                settings.shuffle is None
+                and count >= (settings.limit or np.inf)
+                and not layout.unseen
+            ):
+                return
+        if row:
+            layout.refuse_unseen(row)
+        elif self._typed is None:
+            raise InputError(
+                f"{settings.prompts or settings.dataset} holds no prompts. "
+                "A .csv or .tsv needs a header above its rows."
+            )
 
 
 def _shuffled(count: int, seed: int) -> "np.ndarray[tuple[int], np.dtype[np.intp]]":
@@ -85,14 +109,25 @@ def _shuffled(count: int, seed: int) -> "np.ndarray[tuple[int], np.dtype[np.intp
 class Selection:
     """The prompts after --shuffle and --limit. Iterating gives this shard's."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        typed: list[Any] | None = None,
+        first_index: int = 0,
+        format_version: int | None = None,
+    ) -> None:
+        """typed: rows that a program hands over. format_version: of the run being resumed."""
+        source, self.first_index = _Source(settings, typed, format_version == 1), first_index
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._shard, self._shards = settings.shard_of
         offsets, end = array("q"), 0
-        for row, prompt in _prompts(settings):
+        self.has_requests = self._rows_set_samples = False
+        for row, prompt in source.prompts(first_index):
             offsets.append(end)
+            self.has_requests |= bool(prompt.request)
+            self._rows_set_samples |= "samples" in prompt.settings
             try:
-                end += self._spool.write(_ENCODER.encode(vars(prompt)).encode() + b"\n")
+                end += self._spool.write(_ENCODER.encode(prompt.stored()).encode() + b"\n")
             except UnicodeEncodeError:
                 raise InputError(f"{row.place} holds half of a Unicode surrogate pair.") from None
             except OSError as error:
@@ -104,7 +139,7 @@ class Selection:
         if settings.shuffle is not None:
             self._offsets = self._offsets[_shuffled(len(offsets), settings.shuffle)]
         self._offsets = self._offsets[: settings.limit].copy()
-        self.total = len(self._offsets)
+        self.total, self.notes = len(self._offsets), source.layout.notes()
 
     def _lines(self, start: int = 0, step: int = 1) -> Iterator[bytes]:
         for offset in self._offsets[start::step]:
@@ -117,6 +152,11 @@ class Selection:
     def __iter__(self) -> Iterator[Prompt]:
         return (Prompt(**json.loads(line)) for line in self._lines(self._shard, self._shards))
 
+    def count_samples(self, default: int) -> int:
+        if not self._rows_set_samples:
+            return len(self) * default
+        return sum(prompt.settings.get("samples", default) for prompt in self)
+
     def digest(self, count: int) -> str:
         """Of the first `count` prompts of all shards."""
         digest = hashlib.sha256()
@@ -124,10 +164,13 @@ class Selection:
             digest.update(line)
         return digest.hexdigest()
 
-    def one_of_each_shape(self) -> list[Prompt]:
-        """A prompt for each sequence of roles, to try on the chat templates."""
-        shapes: dict[tuple[str, ...], Prompt] = {}
+    def one_of_each_shape(self, settings: Settings) -> list[Prompt]:
+        """Prompts that differ in their roles or settings, to try before any weights load."""
+        shapes: dict[Any, Prompt] = {}
         for prompt in self:
-            if not prompt.is_empty and len(shapes) < _MAX_ROLE_PATTERNS:
-                shapes.setdefault(tuple(turn["role"] for turn in prompt.messages(None)), prompt)
+            if not prompt.is_empty and len(shapes) < _MAX_SHAPES:
+                shape = None  # of plain text
+                if prompt.settings or prompt.is_raw or not isinstance(prompt.content, str):
+                    shape = prompt.conversation(settings).shape, tuple(prompt.settings)
+                shapes.setdefault(shape, prompt)
         return list(shapes.values())

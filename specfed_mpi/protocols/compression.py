@@ -36,6 +36,13 @@ class Compressor(ABC):
         """What the worker sent -> [V] float32 that sums to 1."""
 
 
+def average(distributions: list[torch.Tensor], weights: list[float]) -> torch.Tensor:
+    total = torch.zeros_like(distributions[0])
+    for distribution, weight in zip(distributions, weights, strict=True):
+        total.add_(distribution, alpha=weight)
+    return total
+
+
 def epsilon_of(data: bytes) -> float:
     """Every payload on the wire starts with the worker's ε."""
     return float(_EPSILON.unpack_from(data)[0])

@@ -1,98 +1,153 @@
 """The `exact` protocol: the token is argmax p / E^T, found from each worker's few best scores."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.protocols.noise import Stream, exponential
-from specfed_mpi.protocols.sampling import Sampling, to_host
-from specfed_mpi.protocols.types import Candidates, Place
+from specfed_mpi.errors import JobEnd
+from specfed_mpi.protocols.cpu_race import best_scores
+from specfed_mpi.protocols.noise import Stream, exponential, keys_of
+from specfed_mpi.protocols.sampling import highest, probabilities, to_host
+from specfed_mpi.protocols.types import (
+    Ballot,
+    Candidates,
+    Draws,
+    Guess,
+    Need,
+    Sampling,
+    Terms,
+    Verdict,
+    evidence_of,
+)
+from specfed_mpi.transport.wire import Wire
 
 ASKS = 4
 _GROWTH = 8
+_LONGEST_CPU_LIST = 256  # the kernel sorts by insertion
+
+Answers = dict[int, Candidates]  # by worker
+Best = tuple[NDArray[np.float32], NDArray[Any], NDArray[np.int64]]  # scores, tokens, counts
 
 
-def highest(
-    scores: torch.Tensor, ids: torch.Tensor, count: int
-) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-    """Each row's best scores and their tokens, in one copy to the host."""
-    top = scores.topk(count)
-    both = to_host(torch.cat([top.values, ids[top.indices].int().view(torch.float32)], 1)).numpy()
-    return both[:, :count], both[:, count:].view(np.int32)
+def _exponent(sampling: Sampling) -> float:
+    return 1.0 if sampling.temperature and sampling.on_models else sampling.temperature
+
+
+def _root(sampling: Sampling) -> float:
+    """Above T = 1, p / E^T can overflow float32, so its T-th root is held and sent."""
+    return 1.0 if sampling.temperature <= 1 or sampling.on_models else sampling.temperature
+
+
+def scores_of(draws: Draws, uses_triton: bool = False) -> torch.Tensor:
+    """[positions, V]"""
+    scores, exponent = probabilities(draws.logits, draws.sampling), _exponent(draws.sampling)
+    if exponent == 0:
+        return scores
+    noise = exponential(draws.places, Stream.RACE, draws.ids, uses_triton)
+    if exponent > 1:
+        scores.log_().div_(exponent).exp_()
+    elif exponent < 1:
+        noise.log_().mul_(exponent).exp_()
+    return scores.div_(noise)
+
+
+def _lower_bounds(terms: Terms, answers: Answers) -> tuple[dict[int, float], float]:
+    """Each sent token's weighted sum, in rank order; and the most that unsent scores can add."""
+    lows: dict[int, float] = {}
+    root, unsent = _root(terms.sampling), 0.0
+    for worker, (scores, bound) in answers.items():
+        weight = terms.weights[worker]
+        unsent += weight * bound**root
+        for token, score in scores.items():
+            lows[token] = lows.get(token, 0.0) + weight * score**root
+    return lows, unsent
+
+
+def leader(terms: Terms, answers: Answers) -> tuple[int, float, dict[int, float]]:
+    """The token with the best lower bound, that bound, and its rivals' upper bounds.
+
+    The rival -1 stands for all unsent tokens, so it wins ties as an unseen lower id would.
+    """
+    lows, unsent = _lower_bounds(terms, answers)
+    best, root, rivals = (
+        max(sorted(lows), key=lows.__getitem__),
+        _root(terms.sampling),
+        {-1: unsent},
+    )
+    for token in lows.keys() - {best}:
+        rivals[token] = 0.0
+        for worker, (scores, bound) in answers.items():
+            rivals[token] += terms.weights[worker] * scores.get(token, bound) ** root
+    return best, lows[best], rivals
+
+
+def winner(terms: Terms, answers: Answers) -> int | None:
+    """The ensemble's token, or None when these answers cannot prove which it is."""
+    lows, unsent = _lower_bounds(terms, answers)
+    first, second, *_ = *sorted(lows.values(), reverse=True), 0.0
+    if first > (second + unsent) * (1 + 1e-9):  # most races are not close
+        return max(lows, key=lows.__getitem__)
+    best, low, rivals = leader(terms, answers)
+    proven = all(low > high or (low == high and best < rival) for rival, high in rivals.items())
+    return best if proven else None
 
 
 @dataclass(frozen=True)
 class Race:
-    sampling: Sampling
-    weights: list[float]
+    """Both halves, as neither has any state."""
+
+    wire: Wire
     reach: float
     cap: int
     uses_triton: bool = False  # on a GPU
 
-    @property
-    def _exponent(self) -> float:
-        temperature = self.sampling.temperature
-        return 1.0 if temperature and self.sampling.on_models else temperature
-
-    @property
-    def _root(self) -> float:
-        """Above T = 1, p / E^T can overflow float32, so its T-th root is held and sent."""
-        return max(self._exponent, 1.0)
-
-    def scores(self, logits: torch.Tensor, places: list[Place], ids: torch.Tensor) -> torch.Tensor:
-        """[positions, V]"""
-        scores = self.sampling.probabilities(logits)
-        if self._exponent == 0:
-            return scores
-        noise = exponential(self.sampling.seed, places, Stream.RACE, ids, self.uses_triton)
-        if self._exponent > 1:
-            scores.log_().div_(self._root).exp_()
-        elif self._exponent < 1:
-            noise.log_().mul_(self._exponent).exp_()
-        return scores.div_(noise)
-
-    def candidates(self, scores: torch.Tensor, ids: torch.Tensor, ask: int = 0) -> list[Candidates]:
-        """A worker's answer to the first ask (0) or a later one. The last takes every score."""
-        size, is_last = scores.shape[-1], ask == ASKS - 1
-        cap = size if is_last else min(self.cap * _GROWTH**ask, size)
-        reach = np.inf if is_last else (self.reach * _GROWTH**ask) ** (1 / self._root)
-        best, tokens = highest(scores, ids, min(cap + 1, size))
+    def _best(self, draws: Draws, reach: float, cap: int) -> Best:
+        """Each row's scores within reach of its best, at most `cap`; the next one is the bound."""
+        if draws.logits.is_cpu and cap <= _LONGEST_CPU_LIST:
+            p = to_host(probabilities(draws.logits, draws.sampling)).numpy()
+            keys, exponent = keys_of(draws.places, Stream.RACE), float(_exponent(draws.sampling))
+            return best_scores(p, draws.ids.numpy(), keys, exponent, float(reach), cap)
+        scores = scores_of(draws, self.uses_triton)
+        best, tokens = highest(scores, draws.ids, min(cap + 1, len(draws.ids)))
         best = np.pad(best, ((0, 0), (0, 1)))  # the bound is 0 if all are sent
         counts = ((best[:, :cap] >= best[:, :1] / reach) & (best[:, :cap] > 0)).sum(-1)
+        return best, tokens, counts
+
+    def answer(self, draws: Draws, width: int) -> list[bytes]:
+        """Each ask reaches further, and the last takes every score."""
+        size, growth = len(draws.ids), _GROWTH ** (width - 1)
+        reach, cap = (self.reach * growth) ** (1 / _root(draws.sampling)), self.cap * growth
+        limits = (np.inf, size) if width == ASKS else (reach, min(cap, size))
+        return self.wire.encode_best(*self._best(draws, *limits))
+
+    def pack(self, answers: list[bytes]) -> bytes:
+        return b"".join(answers)
+
+    def description(self) -> dict[str, Any]:
+        return {"scheme": None, "audit_cases": []}
+
+    def worker_half(self, worker: int) -> "Race":
+        return self
+
+    def unpack(self, data: memoryview, count: int) -> list[Candidates]:
+        return self.wire.decode_candidates(data)
+
+    def guesses(self, draws: Draws) -> list[Guess]:
+        scores, tokens, _ = self._best(draws, 1, 1)
         return [
-            Candidates(
-                dict(zip(tokens[row, :count].tolist(), best[row, :count].tolist(), strict=True)),
-                float(best[row, count]),
-            )
-            for row, count in enumerate(counts)
+            Guess(token, "draft", evidence_of("draft", *pair))
+            for token, pair in zip(tokens[:, 0].tolist(), scores[:, :2].tolist(), strict=True)
         ]
 
-    def has_weight(self, workers: list[int]) -> bool:
-        return any(self.weights[worker] for worker in workers)
-
-    def _total(self, token: int, answers: list[Candidates | None], high: bool) -> float:
-        """The weighted sum in rank order, with 0 or the bound where a worker left it out."""
-        total, root = 0.0, self._root
-        for weight, answer in zip(self.weights, answers, strict=True):
-            if answer:
-                total += weight * answer.scores.get(token, answer.bound if high else 0.0) ** root
-        return total
-
-    def leader(self, answers: list[Candidates | None]) -> tuple[int, float, dict[int, float]]:
-        """The token with the best lower bound, that bound, and its rivals' upper bounds.
-
-        The rival -1 stands for all unsent tokens, so it wins ties as an unseen lower id would.
-        """
-        sent = sorted({token for answer in answers if answer for token in answer.scores})
-        lows = [self._total(token, answers, high=False) for token in sent]
-        low = max(lows)
-        best = sent.pop(lows.index(low))
-        return best, low, {token: self._total(token, answers, high=True) for token in (-1, *sent)}
-
-    def decide(self, answers: list[Candidates | None]) -> int | None:
-        """The ensemble's token, or None when these answers cannot prove which it is."""
-        best, low, rivals = self.leader(answers)
-        proven = all(low > high or (low == high and best < rival) for rival, high in rivals.items())
-        return best if proven else None
+    def decide(self, ballot: Ballot) -> Verdict | list[Need]:
+        if (token := winner(ballot.terms, ballot.answers)) is not None:
+            entries = [0] * len(ballot.terms.weights)
+            for worker, answer in ballot.answers.items():
+                entries[worker] = len(answer.scores)
+            return Verdict(token, {"entries": entries, "asks": ballot.asks})
+        if ballot.asks == ASKS:
+            raise JobEnd("Every score at a position is zero, so no token can be chosen.")
+        return [Need(worker, ballot.asks + 1) for worker in ballot.answers]

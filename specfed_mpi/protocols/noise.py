@@ -1,4 +1,4 @@
-"""Random numbers that every rank can compute alone: a hash of (seed, place, stream, token id)."""
+"""Random numbers that every rank can compute alone: a hash of (place, stream, token id)."""
 
 import hashlib
 import struct
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from specfed_mpi.jit import helper, kernel, parallel_range
 from specfed_mpi.protocols.types import Place
 
-_BELOW_ONE = 1 - 2.0**-24
+BELOW_ONE = 1 - 2.0**-24
+_KEY = struct.Struct("<5Q")
 
 
 class Stream(IntEnum):
@@ -22,9 +23,9 @@ class Stream(IntEnum):
     RESIDUAL = 3
 
 
-def _key(seed: int, place: Place, stream: Stream) -> int:
-    digest = hashlib.blake2b(struct.pack("<5Q", seed, *place, stream), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def keys_of(places: list[Place], stream: Stream) -> NDArray[np.int64]:
+    hashes = (hashlib.blake2b(_KEY.pack(*place, stream), digest_size=8) for place in places)
+    return np.frombuffer(bytearray().join([one.digest() for one in hashes]), "<i8")
 
 
 @helper
@@ -51,11 +52,10 @@ def _hash_on_cpu(ids: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.
 
 
 def exponential(
-    seed: int, places: list[Place], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
+    places: list[Place], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
 ) -> torch.Tensor:
     """[places, ids] of Exponential(1) in float32: finite, never 0, and finest near 0."""
-    keys = torch.tensor([_key(seed, place, stream) for place in places])
-    keys = keys.to(ids.device, non_blocking=True)
+    keys = torch.from_numpy(keys_of(places, stream)).to(ids.device, non_blocking=True)
     if ids.is_cpu:
         bits = torch.from_numpy(_hash_on_cpu(ids.numpy(), keys.numpy()))
     elif uses_triton:
@@ -64,9 +64,9 @@ def exponential(
         bits = hash_on_gpu(ids, keys)
     else:
         bits = hash_ids(ids, keys[:, None]).float()
-    return bits.add_(0.5).mul_(-(2.0**-40)).clamp_(min=-_BELOW_ONE).log1p_().neg_()
+    return bits.add_(0.5).mul_(-(2.0**-40)).clamp_(min=-BELOW_ONE).log1p_().neg_()
 
 
-def uniform(seed: int, place: Place, stream: Stream) -> float:
+def uniform(place: Place, stream: Stream) -> float:
     """One number in [0, 1)."""
-    return _key(seed, place, stream) % 2**53 / 2**53
+    return int(keys_of([place], stream)[0]) % 2**53 / 2**53

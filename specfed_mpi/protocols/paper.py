@@ -1,84 +1,149 @@
-"""The paper's speculative sampling, and the audit of what compression does to it."""
+"""The paper's protocols: compressed distributions, and speculative sampling from their average."""
 
+import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.protocols.compression import Compressor, epsilon_of
+from specfed_mpi.errors import InputError
+from specfed_mpi.protocols.audit import audit
+from specfed_mpi.protocols.compression import Compressor, Scheme, average, epsilon_of
 from specfed_mpi.protocols.noise import Stream, exponential, uniform
-from specfed_mpi.protocols.sampling import Sampling
-from specfed_mpi.protocols.types import Place
+from specfed_mpi.protocols.sampling import probabilities, to_host
+from specfed_mpi.protocols.types import Ballot, Draws, Guess, Place, Verdict
+from specfed_mpi.settings import LOSSY_PROTOCOLS, PAPER_K, Settings, resolve_k
+from specfed_mpi.transport.wire import decode_payloads, encode_payloads
 
 
-def average(distributions: list[torch.Tensor], weights: list[float]) -> torch.Tensor:
-    total = torch.zeros_like(distributions[0])
-    for distribution, weight in zip(distributions, weights, strict=True):
-        total.add_(distribution, alpha=weight)
-    return total
+def _distributions(draws: Draws) -> torch.Tensor:
+    return to_host(probabilities(draws.logits, draws.sampling))
 
 
-@dataclass(frozen=True)
-class Speculation:
-    """Tokens here are indices into the ensemble's V ids."""
+def _draw(masses: torch.Tensor, places: list[Place], stream: Stream, is_greedy: bool) -> list[int]:
+    """A column of each row of [positions, V]; the rows need not sum to 1."""
+    if not is_greedy:
+        masses = masses / exponential(places, stream, torch.arange(masses.shape[1]))
+    return masses.numpy().argmax(-1).tolist()  # type: ignore[no-any-return]
 
-    sampling: Sampling
+
+def verify(
+    p: torch.Tensor, drafted: tuple[int, torch.Tensor] | None, place: Place, is_greedy: bool
+) -> int:
+    """A column drawn from p, which is the drafted one (drawn from q) as often as can be."""
+    if drafted and not is_greedy:
+        column, q = drafted
+        if uniform(place, Stream.ACCEPT) * q[column].item() < p[column].item():
+            return column
+        residual = (p - q).clamp_(min=0)
+        p = residual if residual.any() else p
+    return _draw(p[None], [place], Stream.RESIDUAL, is_greedy)[0]
+
+
+@dataclass
+class Uplink:
+    """A worker's half."""
+
+    scheme: Scheme
+    k: int
     size: int
+    dtype: str
 
-    def draw(self, masses: torch.Tensor, places: list[Place], stream: Stream) -> list[int]:
-        """A sample from each row of [positions, V]; the rows need not sum to 1."""
-        if self.sampling.temperature:
-            masses = masses / exponential(
-                self.sampling.seed, places, stream, torch.arange(self.size)
+    @cached_property
+    def _compressor(self) -> Compressor:
+        return self.scheme.build(self.k, self.size, self.dtype)
+
+    def answer(self, draws: Draws, width: int) -> list[bytes]:
+        return [self._compressor.encode(row) for row in _distributions(draws)]
+
+    def pack(self, answers: list[bytes]) -> bytes:
+        return encode_payloads(answers)
+
+
+def _scheme(settings: Settings) -> Scheme:
+    if not settings.is_custom:
+        return Scheme(settings.protocol)
+    try:
+        source = Path(settings.protocol.rpartition(":")[0]).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--protocol {settings.protocol}: {error}") from None
+    return Scheme(settings.protocol, source)
+
+
+class Speculation:
+    """The server's half. In an audit, workers send whole distributions, and it compresses them."""
+
+    def __init__(
+        self, settings: Settings, ids: NDArray[np.int64], misfits: Callable[[str], torch.Tensor]
+    ) -> None:
+        """misfits: [V], the tokens that do not start with a text."""
+        self._settings, self._ids, self._misfits = settings, ids, misfits
+        self._scheme, size = _scheme(settings), len(ids)
+        default = size if settings.protocol == "dense" else min(PAPER_K, size)
+        self._ks = [resolve_k(k, size, "uplink_k") for k in settings.uplink_k]
+        self._ks = self._ks or [default] * len(settings.workers)
+        self._compressors = [self._scheme.build(k, size, settings.uplink_dtype) for k in self._ks]
+        schemes = [*map(Scheme, LOSSY_PROTOCOLS), *[self._scheme] * settings.is_custom]
+        audit_ks = dict.fromkeys(resolve_k(k, size, "audit_k") for k in settings.audit_k)
+        self._cases = [(k, scheme) for k in audit_ks for scheme in schemes]
+        self._audited = [scheme.build(k, size) for k, scheme in self._cases]
+        self._dense = Scheme("dense").build(size, size)
+
+    def description(self) -> dict[str, Any]:
+        source = self._scheme.source
+        return {
+            "scheme": source and hashlib.sha256(source.encode()).hexdigest(),
+            "audit_cases": [{"k": k, "protocol": scheme.name} for k, scheme in self._cases],
+        }
+
+    def worker_half(self, worker: int) -> Uplink:
+        size = len(self._ids)
+        if self._cases:
+            return Uplink(Scheme("dense"), size, size, "float32")
+        return Uplink(self._scheme, self._ks[worker], size, self._settings.uplink_dtype)
+
+    def unpack(self, data: memoryview, count: int) -> list[memoryview]:
+        return decode_payloads(data, count)
+
+    def guesses(self, draws: Draws) -> list[Guess]:
+        distributions = _distributions(draws)
+        columns = _draw(distributions, draws.places, Stream.DRAFT, not draws.sampling.temperature)
+        return [
+            Guess(token, "draft", ("draft", 0), q)
+            for token, q in zip(self._ids[columns].tolist(), distributions, strict=True)
+        ]
+
+    def decide(self, ballot: Ballot) -> Verdict:
+        if not self._cases:
+            return self._verdict(ballot, ballot.answers)
+        if not ballot.guess or (q := ballot.guess.distribution) is None:
+            raise InputError(
+                f"The audit needs the draft at every position, and it cannot read prompt "
+                f"{ballot.place.prompt} to its end. Lower --max-new-tokens, or choose a "
+                "draft with a longer context."
             )
-        return masses.numpy().argmax(-1).tolist()  # type: ignore[no-any-return]
+        whole = [self._dense.rebuild(data) for data in ballot.answers.values()]
+        payloads = {n: self._compressors[n].encode(p) for n, p in enumerate(whole)}
+        token, metrics = self._verdict(ballot, payloads)
+        return Verdict(token, metrics | audit(whole, list(ballot.terms.weights), q, self._audited))
 
-    def verify(
-        self, p: torch.Tensor, drafted: tuple[int, torch.Tensor] | None, place: Place
-    ) -> int:
-        """A sample of p, which is the drafted token (drawn from q) as often as can be."""
-        if drafted and self.sampling.temperature:
-            token, q = drafted
-            if (
-                uniform(self.sampling.seed, place, Stream.ACCEPT) * q[token].item()
-                < p[token].item()
-            ):
-                return token
-            residual = (p - q).clamp_(min=0)
-            p = residual if residual.any() else p
-        return self.draw(p[None], [place], Stream.RESIDUAL)[0]
-
-
-def _total(values: torch.Tensor) -> float:
-    return values.sum(dtype=torch.float64).item()
-
-
-def audit(
-    distributions: list[torch.Tensor],
-    weights: list[float],
-    q: torch.Tensor,
-    cases: list[Compressor],
-) -> dict[str, float | NDArray[np.float32]]:
-    """One position's figures, by their column names, for each case of compression."""
-    p = average(distributions, weights)
-    epsilon, error, size = np.empty((3, len(cases), len(distributions)), np.float32)
-    bias, acceptance = np.empty((2, len(cases)), np.float32)
-    for case, compressor in enumerate(cases):
-        rebuilt = []
-        for worker, distribution in enumerate(distributions):
-            data = compressor.encode(distribution)
-            rebuilt.append(compressor.rebuild(data))
-            epsilon[case, worker], size[case, worker] = epsilon_of(data), len(data)
-            error[case, worker] = _total((rebuilt[-1] - distribution).abs_())
-        estimate = average(rebuilt, weights)
-        bias[case] = _total((estimate - p).abs_())
-        acceptance[case] = _total(torch.minimum(estimate, q))
-    return {
-        "acceptance": _total(torch.minimum(p, q)),
-        "audit_epsilon": epsilon,
-        "audit_local_error": error,
-        "audit_bytes": size,
-        "audit_bias": bias,
-        "audit_acceptance": acceptance,
-    }
+    def _verdict(self, ballot: Ballot, payloads: dict[int, bytes]) -> Verdict:
+        terms, guess, drafted = ballot.terms, ballot.guess, None
+        rebuilt = [self._compressors[worker].rebuild(data) for worker, data in payloads.items()]
+        p = average(rebuilt, [terms.weights[worker] for worker in payloads])
+        if terms.healed and not ballot.place.position:  # a tail may have been spread over all ids
+            p.masked_fill_(self._misfits(terms.healed), 0).div_(p.sum())
+        if guess and guess.source == "draft" and guess.distribution is not None:
+            drafted = int(np.searchsorted(self._ids, guess.token)), guess.distribution
+        column = verify(p, drafted, ballot.place, not terms.sampling.temperature)
+        entries, epsilon = [0] * len(self._ks), [0.0] * len(self._ks)
+        for worker, data in payloads.items():
+            entries[worker] = -1 if self._settings.is_custom else self._ks[worker]
+            epsilon[worker] = epsilon_of(data)
+        metrics = {"entries": entries, "asks": 1, "epsilon": epsilon, "weights": terms.weights}
+        return Verdict(int(self._ids[column]), metrics)

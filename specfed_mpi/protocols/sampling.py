@@ -1,11 +1,11 @@
 """Logits to probabilities: temperature and the sampling filters."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from specfed_mpi.errors import JobEnd
+from specfed_mpi.protocols.types import Sampling
 
 
 def to_host(rows: torch.Tensor) -> torch.Tensor:
@@ -19,44 +19,37 @@ def to_host(rows: torch.Tensor) -> torch.Tensor:
     return rows
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0
-    on_models: bool = False
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int = 0
+def highest(
+    values: torch.Tensor, ids: torch.Tensor, count: int
+) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    """Each row's best values and their tokens, in one copy to the host."""
+    top = values.topk(count)
+    both = to_host(torch.cat([top.values, ids[top.indices].int().view(torch.float32)], 1)).numpy()
+    return both[:, :count], both[:, count:].view(np.int32)
 
-    @property
-    def has_filters(self) -> bool:
-        return bool(self.temperature and (self.top_k or self.min_p or (self.top_p or 1) < 1))
 
-    def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
-        """[positions, V] float32 -> one model's share of the ensemble, before its weight."""
-        tempered = logits
-        if self.temperature not in (0, 1) and (self.on_models or self.has_filters):
-            tempered = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
-        kept = tempered if self.on_models else logits
-        if self.has_filters:
-            kept = kept.masked_fill(self._filtered(tempered).isneginf(), -torch.inf)
-        return kept.softmax(-1)
+def probabilities(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """[positions, V] float32 -> one model's share of the ensemble, before its weight."""
+    tempered = logits
+    if sampling.temperature not in (0, 1) and (sampling.on_models or sampling.has_filters):
+        tempered = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
+    kept = tempered if sampling.on_models else logits
+    if sampling.has_filters:
+        kept = kept.masked_fill(_filtered(tempered, sampling).isneginf(), -torch.inf)
+    return kept.softmax(-1)
 
-    def distributions(self, logits: torch.Tensor) -> torch.Tensor:
-        """The probabilities on the host, for the paper's protocols."""
-        return to_host(self.probabilities(logits))
 
-    def _filtered(self, logits: torch.Tensor) -> torch.Tensor:
-        """The same support as transformers' top-k, top-p and min-p warpers, in that order."""
-        if self.top_k and self.top_k < logits.shape[-1]:
-            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
-        if self.top_p and self.top_p < 1:
-            logits = logits.masked_fill(_outside_nucleus(logits, self.top_p), -torch.inf)
-        if self.min_p:
-            probabilities = logits.softmax(-1)
-            floor = self.min_p * probabilities.amax(-1, keepdim=True)
-            logits = logits.masked_fill(probabilities < floor, -torch.inf)
-        return logits
+def _filtered(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """The same support as transformers' top-k, top-p and min-p warpers, in that order."""
+    if sampling.top_k and sampling.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p and sampling.top_p < 1:
+        logits = logits.masked_fill(_outside_nucleus(logits, sampling.top_p), -torch.inf)
+    if sampling.min_p:
+        shares = logits.softmax(-1)
+        floor = sampling.min_p * shares.amax(-1, keepdim=True)
+        logits = logits.masked_fill(shares < floor, -torch.inf)
+    return logits
 
 
 def _outside_nucleus(logits: torch.Tensor, mass: float) -> torch.Tensor:

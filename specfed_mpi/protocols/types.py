@@ -1,23 +1,115 @@
-"""Plain values that the protocols and the wire share."""
+"""Plain values that the protocols, the engine and the wire share."""
 
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+if TYPE_CHECKING:
+    import torch
 
-class Candidates(NamedTuple):
-    """One worker's answer for one position under `exact`."""
 
-    scores: dict[int, float]  # by token id, best first
-    bound: float  # no unsent score is larger
+class Sampling(NamedTuple):
+    """How logits become probabilities."""
+
+    temperature: float = 1.0
+    on_models: bool = False
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+
+    @property
+    def has_filters(self) -> bool:
+        return bool(self.temperature and (self.top_k or self.min_p or (self.top_p or 1) < 1))
+
+
+class Penalties(NamedTuple):
+    repetition: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+    bias: tuple[tuple[int, float], ...] = ()  # by token id
 
 
 class Place(NamedTuple):
-    """What a position's random draws are keyed by, besides the seed."""
+    """What a position's random draws are keyed by."""
 
+    seed: int
     prompt: int
     sample: int
     position: int
+
+
+class Terms(NamedTuple):
+    """All that a request says about how its tokens are drawn. It travels with each sequence."""
+
+    sampling: Sampling
+    weights: tuple[float, ...]
+    seed: int = 0
+    prompt: int = 0  # the index that the noise is keyed by
+    penalties: Penalties | None = None
+    healed: str = ""  # the prompt's end, which the first token must start with
+
+
+class Draws(NamedTuple):
+    """Positions with one way of sampling."""
+
+    sampling: Sampling
+    logits: "torch.Tensor"  # [positions, V], after penalties
+    places: list[Place]
+    ids: "torch.Tensor"  # [V]
+
+
+class Candidates(NamedTuple):
+    """Some of one worker's values at one position."""
+
+    scores: dict[int, float]  # by token id
+    bound: float  # no unsent value is larger
+
+    def joined(self, later: "Candidates") -> "Candidates":
+        return Candidates(self.scores | later.scores, min(self.bound, later.bound))
+
+
+class Need(NamedTuple):
+    """What the server still has to learn from one worker about a position."""
+
+    worker: int
+    width: int  # how much of the top, in the protocol's own measure; 0 for none
+    tokens: tuple[int, ...] = ()  # named ones
+
+
+Evidence = tuple[str, int]  # who vouches for a guess, and how strongly
+EVIDENCE_LEVELS = 10
+
+
+@dataclass(slots=True)
+class Guess:
+    token: int
+    source: str
+    evidence: Evidence
+    distribution: "torch.Tensor | None" = None  # q, under the paper's protocols
+
+
+@dataclass(slots=True)
+class Ballot:
+    """A position that every worker with a weight has answered."""
+
+    terms: Terms
+    place: Place
+    answers: dict[int, Any]  # by worker
+    guess: Guess | None
+    asks: int = 1
+
+
+class Verdict(NamedTuple):
+    token: int
+    metrics: dict[str, Any]  # columns for its row in `positions`
+
+
+def evidence_of(source: str, best: float, second: float) -> Evidence:
+    """A guess is as trustworthy as its score is far ahead of the runner-up's."""
+    lead = math.log(best / second) if best > second > 0 else 0.0 if second else math.inf
+    return source, int(min(2 * lead, EVIDENCE_LEVELS))
 
 
 def id_type(id_limit: int) -> np.dtype[Any]:

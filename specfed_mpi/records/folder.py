@@ -13,6 +13,7 @@ from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.records import manifest as manifests
 from specfed_mpi.records import summary as summaries
 from specfed_mpi.records.atomic import TEMPORARY_SUFFIX, write_json
+from specfed_mpi.records.batch_output import write_batch_output
 from specfed_mpi.records.generations import write_in_order
 from specfed_mpi.records.manifest import Manifest, read_manifest
 from specfed_mpi.records.metrics import merge_metrics
@@ -71,7 +72,10 @@ def claimed(folder: Path, may_hold_shards: bool = False, is_ours: bool = False) 
         is_ours = is_ours or not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / LOCK).open("ab")
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # on GPFS, flock spans one node only
+        except PermissionError:  # POSIX allows this for a lock that is taken
+            raise BlockingIOError from None
     with lock:
         try:
             yield
@@ -121,6 +125,8 @@ def finish(folder: Path, manifest: Manifest, sources: list[tuple[Path, int]]) ->
     write_in_order([source for source, _ in sources], folder)
     latest = {name: manifest["attempts"][-1][name] for name in ("hosts", "versions")}
     merge_metrics(sources, folder, manifest | latest)
+    if manifest["has_requests"]:
+        write_batch_output(folder, manifest)
     summary = summaries.summarize(folder, manifest)
     write_json(folder / summaries.FILE_NAME, summary)
     return summary

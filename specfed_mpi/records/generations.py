@@ -2,9 +2,10 @@
 
 import json
 import os
+import shutil
+import tempfile
 from array import array
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +66,16 @@ class GenerationLog:
 def write_in_order(sources: list[Path], target: Path) -> None:
     """Copies the sources' lines to the target folder in input order, holding only their offsets."""
     places = array("q")
-    for source, folder in enumerate(sources):
-        for start, _, row in _scan(folder):
-            places.extend((row["index"], row["sample"], source, start))
-    table = np.frombuffer(places, np.int64).reshape(-1, 4)
-    with replacing(target / FILE_NAME) as out, ExitStack() as stack:
-        files = [stack.enter_context((folder / FILE_NAME).open("rb")) for folder in sources]
-        for _, _, source, start in table[np.lexsort((table[:, 1], table[:, 0]))]:
-            files[source].seek(start)
-            out.write(files[source].readline())
+    with replacing(target / FILE_NAME) as out, tempfile.TemporaryFile(dir=target) as joined:
+        for folder in sources:  # joined first, since there can be more than may be open at once
+            places.extend(
+                number
+                for start, _, row in _scan(folder)
+                for number in (row["index"], row["sample"], joined.tell() + start)
+            )
+            with (folder / FILE_NAME).open("rb") as file:
+                shutil.copyfileobj(file, joined)
+        table = np.frombuffer(places, np.int64).reshape(-1, 3)
+        for start in table[np.lexsort((table[:, 1], table[:, 0])), 2]:
+            joined.seek(start)
+            out.write(joined.readline())

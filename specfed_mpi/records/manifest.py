@@ -6,10 +6,11 @@ from typing import Any
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.records.schema import FORMAT_VERSION
-from specfed_mpi.settings import EXACT_SPEED_SETTINGS, SPEED_SETTINGS, flag
+from specfed_mpi.settings import EXACT_SPEED_SETTINGS, SPEED_SETTINGS, Settings, flag
 
 FILE_NAME = "run.json"
 Manifest = dict[str, Any]
+VERSION_1_SETTINGS = {"heal": "off", "row_settings": "off"}  # where they differ from the defaults
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -24,22 +25,35 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def checked(manifest: Any, path: Path) -> Manifest:
+    """With what an earlier release did not record, as that release behaved."""
     if not isinstance(manifest, dict) or not {"format_version", "settings"} <= manifest.keys():
         raise InputError(f"{path} was not written by specfed_mpi, or is damaged.")
-    if manifest["format_version"] != FORMAT_VERSION:
+    if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format version {manifest['format_version']}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade specfed_mpi."
+            f"up to version {FORMAT_VERSION}. Upgrade specfed_mpi."
         )
-    return manifest
+    defaults = Settings().model_dump() | (
+        VERSION_1_SETTINGS if manifest["format_version"] == 1 else {}
+    )
+    settings = defaults | manifest["settings"]
+    return {"first_index": 0, "has_requests": 0, **manifest, "settings": settings}
 
 
 def setting_difference(old: dict[str, Any], new: dict[str, Any], ignore: set[str]) -> str | None:
     """The first setting that differs and could change the output."""
     free = SPEED_SETTINGS | (EXACT_SPEED_SETTINGS if old["protocol"] == "exact" else set())
-    for name in ("protocol", *old):
-        if name not in free | ignore | {"out"} and old[name] != new.get(name):
-            return f"{flag(name)} was {old[name]!r} and is now {new.get(name)!r}"
+
+    def comparable(settings: dict[str, Any], name: str) -> Any:
+        """A model's revision is compared once it has been found."""
+        value = settings.get(name)
+        if name == "workers":
+            return [model.partition("@")[0] for model in settings[name]]
+        return settings[name].partition("@")[0] if name == "draft" else value
+
+    for name in ("protocol", *old, *new):
+        if name not in free | ignore | {"out"} and comparable(old, name) != comparable(new, name):
+            return f"{flag(name)} was {old.get(name)!r} and is now {new.get(name)!r}"
     return None
 
 

@@ -14,8 +14,9 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from specfed_mpi.errors import InputError, first_line
+from specfed_mpi.errors import InputError, cause_of
 from specfed_mpi.records.atomic import replacing
+from specfed_mpi.records.manifest import read_manifest
 from specfed_mpi.records.schema import TABLES
 
 FILE_NAME, PARTS = "metrics.h5", "metrics.parts"
@@ -30,10 +31,10 @@ def _reading(path: Path) -> Iterator[Any]:
     with path.open("rb") as raw:  # HDF5 would lock a file that it opened itself
         try:
             file = h5py.File(raw)
-            if not TABLES.keys() <= file.keys():
+            if not {"rounds", "positions", "sequences"} <= file.keys():
                 raise OSError("its tables are missing")
         except OSError as error:
-            raise InputError(f"{path} is not a metrics file: {first_line(error)}") from None
+            raise InputError(f"{path} is not a metrics file: {cause_of(error)}") from None
         with file:
             yield file
 
@@ -57,9 +58,11 @@ def read_blocks(folder: Path, table: str, names: list[str] | None = None) -> Ite
     """A table in pieces of bounded size, with those of `names` that the run has."""
     for path in _layout(folder)[0]:
         with _reading(path) as file:
-            columns = {
-                name: file[table][name] for name in names or TABLES[table] if name in file[table]
-            }
+            stored = dict(file.get(table, {}))
+            if "epsilon" in stored and "weights" not in stored:  # format version 1 had one set
+                weights = (read_manifest(folder) or read_attributes(path))["settings"]["weights"]
+                stored["weights"] = np.broadcast_to(np.float32(weights), stored["epsilon"].shape)
+            columns = {name: stored[name] for name in names or TABLES[table] if name in stored}
             rows = max(map(len, columns.values()), default=0)
             for start in range(0, rows, _BLOCK_ROWS):
                 yield {name: data[start : start + _BLOCK_ROWS] for name, data in columns.items()}
@@ -82,8 +85,8 @@ def _append(file: Any, table: str, columns: Columns) -> None:
             )
             created.attrs.update(unit=column.unit, description=column.description)
         data = file[table][name]
-        data.resize(len(data) + len(values), axis=0)
-        data[-len(values) :] = values
+        data.resize((start := len(data)) + len(values), axis=0)
+        data[start:] = values
 
 
 @contextmanager
@@ -122,8 +125,22 @@ class _DeferredErrors(io.RawIOBase):
         return size or 0
 
 
+def _samples_of(block: Columns) -> list[tuple[int, int]]:
+    return list(zip(block["index"].tolist(), block["sample"].tolist(), strict=True))
+
+
+def keep_only(folder: Path, samples: set[tuple[int, int]], attributes: dict[str, Any]) -> None:
+    """Drops the rows of samples whose generation is gone, and which will thus be run again."""
+    blocks = read_blocks(folder, "sequences", ["index", "sample"])
+    if gone := {sample for block in blocks for sample in _samples_of(block)} - samples:
+        merge_metrics([(folder, 0)], folder, attributes, gone)
+
+
 def merge_metrics(
-    sources: list[tuple[Path, int]], target: Path, attributes: dict[str, Any]
+    sources: list[tuple[Path, int]],
+    target: Path,
+    attributes: dict[str, Any],
+    dropped: set[tuple[int, int]] | None = None,
 ) -> None:
     """sources: each folder, and the number that its first attempt gets in the target."""
     attributes = attributes | {"last_part": _layout(target)[1]}
@@ -136,6 +153,9 @@ def merge_metrics(
                         for block in read_blocks(folder, table):
                             if "attempt" in block:
                                 block["attempt"] += first_attempt
+                            elif dropped:
+                                kept = [sample not in dropped for sample in _samples_of(block)]
+                                block = {name: values[kept] for name, values in block.items()}
                             _append(file, table, block)
         finally:
             if guarded.error:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FINISH_REASONS = ("stop", "length", "error")
 SOURCES = ("none", "draft", "ngram", "worker")
 
@@ -19,6 +19,7 @@ _KEY = {
     "index": Column("i8", "number", "the prompt's number in the whole input"),
     "sample": Column("i4", "number", "the sample's number for that prompt"),
 }
+_POSITION = Column("i4", "tokens", "offset in the continuation")
 
 TABLES = {
     "rounds": {
@@ -40,7 +41,7 @@ TABLES = {
         "second_asks": Column("i4", "positions", "asked for again"),
     },
     "positions": _KEY | {
-        "position": Column("i4", "tokens", "offset in the continuation"),
+        "position": _POSITION,
         "token": Column("i4", "id", "the generated token"),
         "text_end": Column("i4", "characters", "where the token ends in the text"),
         "from_draft": Column("?", "flag", "a drafted token was accepted here"),
@@ -49,6 +50,7 @@ TABLES = {
         "entries": Column("i4", "entries", "token ids sent; -1 for a custom scheme", _WORKER),
         "asks": Column("i1", "count", "asks needed to decide the token"),
         "epsilon": Column("f4", "probability", "ε; the paper's protocols only", _WORKER),
+        "weights": Column("f4", "share", "the request's; the paper's protocols only", _WORKER),
         "acceptance": Column("f4", "probability", "α without compression; audit only"),
         "audit_epsilon": Column("f4", "probability", "ε; audit only", _CASE_WORKER),
         "audit_local_error": Column("f4", "L1", "a worker's own error; audit only", _CASE_WORKER),
@@ -62,5 +64,17 @@ TABLES = {
         "finish_reason": Column("i1", "code", "0 stop, 1 length, 2 error"),
         "first_token_seconds": Column("f4", "s", "from admission to the first token; NaN if none"),
         "seconds": Column("f4", "s", "from admission to the last token"),
+    },
+    "logprobs": _KEY | {
+        "position": _POSITION,
+        "token": Column("i4", "id", "the generated token"),
+        "logprob": Column("f4", "nats", "the ensemble's"),
+        "worker_logprobs": Column("f4", "nats", "each worker's; NaN where it has none", _WORKER),
+    },
+    "top_logprobs": _KEY | {
+        "position": _POSITION,
+        "rank": Column("i2", "number", "from 1, the likeliest"),
+        "token": Column("i4", "id", "one of the ensemble's likeliest tokens"),
+        "logprob": Column("f4", "nats", "the ensemble's"),
     },
 }  # fmt: skip

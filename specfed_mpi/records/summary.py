@@ -16,17 +16,35 @@ BOUND_TOLERANCE = 1e-5
 _ROUND_TOTALS = ["seconds", "uplink_bytes", "downlink_bytes", "scored_positions", "second_asks"]
 
 
-def _position_terms(block: Columns, weights: list[float]) -> Columns:
+def _float16_rounding(block: Columns) -> Any:
+    """[positions, workers]: the most L1 error that 16-bit values add.
+
+    A value is off by 2⁻¹¹ of itself, or by 2⁻²⁵ if it is tiny, and rescaling can double that.
+    A custom scheme has -1 entries, and an ε that already covers its rounding.
+    """
+    entries = block["entries"]
+    return 2 * (2.0**-11 + entries * 2.0**-25 / (1 - block["epsilon"]).clip(1e-6)) * (entries > 0)
+
+
+def _position_terms(block: Columns, settings: dict[str, Any]) -> Columns:
     """Per-position values, whose sums over the run make the summary."""
+
+    def weighted(values: Any) -> Any:
+        """[positions, ..., workers] -> [positions, ...]"""
+        return np.einsum("p...w,pw->p...", values, block["weights"])
+
     terms = {
         "count": np.ones(len(block["token"])),
         "accepted": block["from_draft"],
         "drafted": block["source"] > 0,
     }
     if "epsilon" in block:
-        terms["mean_epsilon"] = block["epsilon"] @ weights
+        terms["mean_epsilon"] = weighted(block["epsilon"])
+        terms["bias_bound"] = 2 * terms["mean_epsilon"]
+        if settings["uplink_dtype"] == "float16":
+            terms["bias_bound"] += weighted(_float16_rounding(block))
     if "acceptance" in block:
-        epsilon, bias = block["audit_epsilon"] @ weights, block["audit_bias"]  # [positions, cases]
+        epsilon, bias = weighted(block["audit_epsilon"]), block["audit_bias"]  # [positions, cases]
         signed = block["audit_acceptance"] - block["acceptance"][:, None]
         local = block["audit_local_error"] - 2 * block["audit_epsilon"]
         excess = np.maximum.reduce([bias - 2 * epsilon, abs(signed) - bias / 2, local.max(-1)])
@@ -43,17 +61,18 @@ def _position_terms(block: Columns, weights: list[float]) -> Columns:
 
 
 def summarize(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    reasons, tokens = Counter(dict.fromkeys(FINISH_REASONS, 0)), 0
+    reasons, tokens, empty = Counter(dict.fromkeys(FINISH_REASONS, 0)), 0, 0
     for row in read_generations(folder):
         reasons[row["finish_reason"]] += 1
         tokens += len(row["token_ids"])
+        empty += row["finish_reason"] != "error" and not row["text"].strip()
     rounds: dict[str, float] = defaultdict(float)
     for block in read_blocks(folder, "rounds", _ROUND_TOTALS):
         for name, values in block.items():
             rounds[name] += values.sum(dtype=np.float64).item()
     sums: dict[str, Any] = defaultdict(int)
     for block in read_blocks(folder, "positions"):
-        for name, values in _position_terms(block, manifest["settings"]["weights"]).items():
+        for name, values in _position_terms(block, manifest["settings"]).items():
             sums[name] = sums[name] + values.sum(0, dtype=np.float64)
     count = sums["count"]
     summary: dict[str, Any] = {
@@ -61,12 +80,12 @@ def summarize(folder: Path, manifest: Manifest) -> dict[str, Any]:
         "generation_seconds": rounds.pop("seconds", 0.0),
         "load_seconds": sum(attempt["load_seconds"] for attempt in manifest["attempts"]),
         "finish_reasons": {reason: number for reason, number in reasons.items() if number},
+        "empty_outputs": empty,
         "acceptance_rate": sums["accepted"] / sums["drafted"] if sums["drafted"] else None,
         **{name: int(rounds[name]) for name in _ROUND_TOTALS[1:]},
     }
     if "mean_epsilon" in sums:
-        summary["mean_epsilon"] = sums["mean_epsilon"] / count
-        summary["bias_bound"] = 2 * summary["mean_epsilon"]
+        summary |= {name: sums[name] / count for name in ("mean_epsilon", "bias_bound")}
     if "acceptance" in sums:
         means = ("epsilon", "bias", "acceptance_shift", "signed_acceptance_shift", "bytes")
         summary["audited_positions"] = int(count)

@@ -110,7 +110,8 @@ def acceptance(runs: list[Run]) -> Figure:
         style = {"color": f"C{number}", "label": _plain(run.label)}
         by_place.plot(rates.index, rates, marker=_MARKERS[number % len(_MARKERS)], **style)
         if len(gains := tables.tokens_per_round(run)):
-            per_round.ecdf(gains, compress=True, **style)
+            values, counts = np.unique(gains, return_counts=True)
+            per_round.ecdf(values, weights=counts, **style)
     by_place.set(xlabel="draft position", ylabel="acceptance", ylim=(0, 1.05))
     if not any(run.summary["acceptance_rate"] is not None for run in runs):
         by_place.set(title="nothing was drafted", xlim=(1, 4))
@@ -121,14 +122,14 @@ def acceptance(runs: list[Run]) -> Figure:
 
 def uplink(runs: list[Run]) -> Figure:
     """Bytes that the workers sent per generated token, against dense for the same positions."""
-    table = tables.speed_table(runs).fillna({"bytes/token": 1, "times fewer than dense": 1})
+    table = tables.speed_table(runs)
     figure, (axes,) = _bar_panels([run.label for run in runs])
     rows, dense = range(len(runs)), table["bytes/token"] * table["times fewer than dense"]
     axes.barh(rows, dense, color="0.88", label="dense in float32")
     axes.bar_label(
         axes.barh(rows, table["bytes/token"], 0.5, label="sent"), fmt="{:,.0f}", padding=2
     )
-    axes.set(xscale="log", xlabel="uplink bytes per token", xlim=(1, 6 * dense.max()))
+    axes.set(xscale="log", xlabel="uplink bytes per token", xlim=(1, 6 * dense.fillna(1).max()))
     return _legend(figure)
 
 
@@ -203,7 +204,7 @@ def bias_against_bytes(runs: list[Run]) -> Figure | None:
             )
     for run in points:
         protocol, bound = run.settings["protocol"], run.summary.get("bias_bound", 0.0)
-        if protocol != "dense":
+        if protocol != "dense" or bound:
             style = {
                 "color": colors.get(protocol, "C2"),
                 "markersize": 9,
@@ -214,7 +215,9 @@ def bias_against_bytes(runs: list[Run]) -> Figure | None:
                 tables.bytes_per_position(run), bound, "v" if bound else "*", label=name, **style
             )
     sizes = [
-        tables.bytes_per_position(run) for run in points if run.settings["protocol"] == "dense"
+        tables.bytes_per_position(run)
+        for run in points
+        if run.settings["protocol"] == "dense" and not run.summary["bias_bound"]
     ]
     sizes = sizes or [tables.dense_bytes(runs[0])]
     axes.plot(sizes, [0] * len(sizes), "s", color=colors["dense"], label="dense")

@@ -17,7 +17,6 @@ from specfed_mpi.records.folder import is_finished, shard_folders
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.manifest import Manifest, checked, read_manifest
 from specfed_mpi.records.schema import TABLES
-from specfed_mpi.settings import Settings
 
 Result = TypeVar("Result")
 _LABEL_LENGTH = 40
@@ -34,7 +33,7 @@ def _settled(read: Callable[[], Result]) -> Result:
 
 @dataclass(eq=False)
 class Run:
-    """`rounds`, `positions`, `sequences` and `generations` are read when first used."""
+    """Each table is read when first used."""
 
     folder: Path
     manifest: Manifest
@@ -42,12 +41,12 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """A setting that is newer than the run has its default."""
-        return Settings().model_dump() | dict(self.manifest["settings"])
+        return dict(self.manifest["settings"])
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        if not is_finished(self.folder):
+        # Format version 1 counted no empty outputs, and left rounding out of the bias bound.
+        if not is_finished(self.folder) or self.manifest["format_version"] == 1:
             return _settled(lambda: summaries.summarize(self.folder, self.manifest))
         try:
             return dict(json.loads((self.folder / summaries.FILE_NAME).read_bytes()))
@@ -84,6 +83,14 @@ class Run:
         return self.table("sequences")
 
     @cached_property
+    def logprobs(self) -> pd.DataFrame:
+        return self.table("logprobs")
+
+    @cached_property
+    def top_logprobs(self) -> pd.DataFrame:
+        return self.table("top_logprobs")
+
+    @cached_property
     def generations(self) -> pd.DataFrame:
         rows = list(read_generations(self.folder))
         return pd.DataFrame(rows, columns=None if rows else _GENERATION_COLUMNS)
@@ -112,7 +119,7 @@ def load_run(path: str | Path) -> Run:
 def shown_setting(run: Run, name: str) -> str:
     """A setting's value as short text; empty if it is off."""
     value = run.settings[name]
-    values = value if isinstance(value, list) else [] if value is None else [value]
+    values = value if isinstance(value, list) else [] if value in (None, {}) else [value]
     if name in ("workers", "draft", "prompts", "references", "protocol"):
         values = [Path(item).name for item in values]
     if name in ("uplink_k", "device", "dtype") and len(set(values)) == 1:

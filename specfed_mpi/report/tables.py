@@ -53,6 +53,7 @@ def speed_table(runs: list[Run]) -> pd.DataFrame:
             "state": "finished" if is_finished(run.folder) else "unfinished",
             "samples": sum(summary["finish_reasons"].values()),
             "cut by length": summary["finish_reasons"].get("length", 0),
+            "empty": summary["empty_outputs"],
             "errors": summary["finish_reasons"].get("error", 0),
             "tokens": summary["generated_tokens"],
             "tokens/s": _ratio(committed, summary["generation_seconds"]),

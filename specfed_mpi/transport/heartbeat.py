@@ -10,13 +10,16 @@ from contextlib import contextmanager
 from typing import Any
 
 _BEAT, _FAREWELL = b"\0", b"\1"
+_ALARM_TAG = 1  # the message is the number of the request that failed
 
 
 class Heartbeat:
     def __init__(
         self, comm: Any, lock: threading.Lock, timeout: float, on_silence: Callable[[int], None]
     ) -> None:
-        self.timeout = timeout
+        self.timeout, self.request_number = timeout, 0
+        self.on_alarm: Callable[[], None] = lambda: None
+        self._failed_request = -1
         self._comm, self._lock, self._on_silence = comm, lock, on_silence
         watched = {0: range(1, comm.size), 1: [0]}.get(comm.rank, [])
         self._watchers = [0] if comm.rank else list(range(1, min(comm.size, 2)))
@@ -36,12 +39,31 @@ class Heartbeat:
 
     @contextmanager
     def demanding(self) -> Iterator[None]:
-        """Within this, only calls to `progress` keep the rank alive."""
         self._patient = False
         try:
             yield
         finally:
             self._patient = True
+
+    def raise_alarm(self) -> None:
+        message, comm = self.request_number.to_bytes(8), self._comm
+        with self._lock:
+            others = (rank for rank in range(comm.size) if rank != comm.rank)
+            self._sending += [comm.Isend(message, rank, _ALARM_TAG) for rank in others]
+
+    def is_alarmed(self) -> bool:
+        return self._failed_request == self.request_number
+
+    def _has_message(self, **envelope: int) -> bool:
+        """A probe that finds nothing may still be what delivers the message."""
+        return bool(self._comm.Iprobe(**envelope) or self._comm.Iprobe(**envelope))
+
+    def _hear_alarms(self) -> None:
+        while self._has_message(tag=_ALARM_TAG):
+            self._comm.Recv(message := bytearray(8), tag=_ALARM_TAG)
+            self._failed_request = max(self._failed_request, int.from_bytes(message))
+        if self.is_alarmed():
+            self.on_alarm()
 
     def _send(self, message: bytes) -> None:
         self._sending = [request for request in self._sending if not request.Test()]
@@ -49,9 +71,8 @@ class Heartbeat:
 
     def _listen(self, rank: int) -> None:
         message = bytearray(1)
-        # A probe that finds nothing may still be what delivers the message.
-        while self._comm.Iprobe(rank) or self._comm.Iprobe(rank):
-            self._comm.Recv(message, rank)
+        while self._has_message(source=rank, tag=0):
+            self._comm.Recv(message, rank, 0)
             self._silence[rank] = 0.0
             if message == _FAREWELL:
                 del self._silence[rank]
@@ -70,6 +91,7 @@ class Heartbeat:
                     # Counting our own waits, not the clock, forgives a job suspended as a whole.
                     self._silence[rank] += 0 if woken else interval
                     self._listen(rank)
+                self._hear_alarms()
             for rank, seconds in self._silence.items():
                 if seconds > self.timeout:
                     self._on_silence(rank)
@@ -80,5 +102,6 @@ class Heartbeat:
             self._send(_FAREWELL)
         self._wake.set()
         self._thread.join()
+        self._hear_alarms()  # MPI wants every message received
         for request in self._sending:
             request.Wait()

@@ -1,13 +1,20 @@
 """The bytes of every message. All numbers are little-endian."""
 
+import pickle
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from specfed_mpi.protocols.types import Candidates, id_type
+from specfed_mpi.protocols.types import Candidates, Terms, id_type
+
+_ROUND = struct.Struct("<B?HI")  # operation, starts afresh, released slots, bytes of admissions
+_LONG = 255  # in a count's one byte: four more follow
 
 
 class Operation(IntEnum):
@@ -15,26 +22,36 @@ class Operation(IntEnum):
 
     CALL = 0  # set-up, pickled
     SCORE = 1
-    ASK_AGAIN = 2
-    STOP = 3
+    ASK_AGAIN = 2  # for the protocol's own values
+    LOOK_UP = 3  # for log-probabilities
+    STOP = 4
 
 
-@dataclass
-class Admission:
+class Admission(NamedTuple):
     slot: int
     workers: int  # bit i is set for worker i
-    index: int
+    terms: Terms
     sample: int
+    prompt: Sequence[int]
+    continuation: list[int]  # of a sequence that was put back
+
+
+class Entry(NamedTuple):
+    slot: int
+    workers: int
+    settled: int  # earlier positions will not be asked about again
+    keep: int  # tokens of the continuation that stand
+    wanted: int  # positions to score, ending with the one after the last token
     tokens: list[int]
 
 
-@dataclass
-class Entry:
+class Question(NamedTuple):
+    """About a position that has been scored."""
+
     slot: int
     workers: int
-    settled: int  # scores of earlier positions will not be asked for again
-    keep: int  # tokens of the continuation that stand
-    wanted: int  # positions to score, ending with the one after the last token
+    position: int
+    width: int
     tokens: list[int]
 
 
@@ -43,90 +60,89 @@ class Round:
     released: list[int] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
-
-
-class _Reader:
-    def __init__(self, data: memoryview) -> None:
-        self.data, self.offset = data, 0
-
-    def unpack(self, layout: str) -> tuple[int, ...]:
-        values = struct.unpack_from(layout, self.data, self.offset)
-        self.offset += struct.calcsize(layout)
-        return values
-
-    def take(self, size: int) -> memoryview:
-        self.offset += size
-        return self.data[self.offset - size : self.offset]
+    starts_afresh: bool = False  # all sequences go, and all that the caches hold
 
 
 class Wire:
     def __init__(self, workers: int, id_limit: int) -> None:
-        self._mask_size = -(-workers // 8)
-        self._id = id_type(id_limit).char
+        self._mask_size, self._id_type = -(-workers // 8), id_type(id_limit)
+        self._id = self._id_type.char
+
+    def _encode_records(self, records: Sequence[Any], fields: str) -> bytes:
+        """Records that start with a slot and a mask, and end with tokens."""
+        size, head = self._mask_size, f"<H{self._mask_size}s{fields}I"
+        return b"".join(
+            [
+                struct.pack(
+                    f"{head}{len(tokens)}{self._id}",
+                    *(slot, mask.to_bytes(size, "little"), *rest, len(tokens), *tokens),
+                )
+                for slot, mask, *rest, tokens in records
+            ]
+        )
+
+    def _decode_records(self, data: memoryview, fields: str, kind: Any) -> list[Any]:
+        head, offset, records = struct.Struct(f"<H{self._mask_size}s{fields}I"), 0, []
+        while offset < len(data):
+            slot, mask, *rest, count = head.unpack_from(data, offset)
+            tokens = struct.unpack_from(f"<{count}{self._id}", data, offset + head.size)
+            offset += head.size + count * self._id_type.itemsize
+            records.append(kind(slot, int.from_bytes(mask, "little"), *rest, list(tokens)))
+        return records
 
     def encode_round(self, message: Round) -> bytes:
-        counts = len(message.released), len(message.admitted), len(message.entries)
-        parts = [struct.pack(f"<BHII{counts[0]}H", Operation.SCORE, *counts, *message.released)]
-        for new in message.admitted:
-            parts += self._record(new, struct.pack("<QI", new.index, new.sample))
-        for entry in message.entries:
-            parts += self._record(
-                entry, struct.pack("<IIH", entry.settled, entry.keep, entry.wanted)
-            )
-        return b"".join(parts)
-
-    def _record(self, record: Admission | Entry, fields: bytes) -> list[bytes]:
-        count = len(record.tokens)
-        return [
-            struct.pack(f"<HI{count}{self._id}", record.slot, count, *record.tokens),
-            record.workers.to_bytes(self._mask_size, "little"),
-            fields,
-        ]
+        # Pickle writes an object once, so the samples of a prompt share its tokens and terms.
+        admitted = pickle.dumps(list(map(tuple, message.admitted))) if message.admitted else b""
+        released = struct.pack(f"<{len(message.released)}H", *message.released)
+        head = Operation.SCORE, message.starts_afresh, len(message.released), len(admitted)
+        return (
+            _ROUND.pack(*head) + released + admitted + self._encode_records(message.entries, "IIH")
+        )
 
     def decode_round(self, data: memoryview) -> Round:
-        reader = _Reader(data)
-        _, released, admitted, entries = reader.unpack("<BHII")
-        message = Round(list(reader.unpack(f"<{released}H")))
-        for number in range(admitted + entries):
-            slot, count = reader.unpack("<HI")
-            tokens = list(reader.unpack(f"<{count}{self._id}"))
-            workers = int.from_bytes(reader.take(self._mask_size), "little")
-            if number < admitted:
-                index, sample = reader.unpack("<QI")
-                message.admitted.append(Admission(slot, workers, index, sample, tokens))
-            else:
-                settled, keep, wanted = reader.unpack("<IIH")
-                message.entries.append(Entry(slot, workers, settled, keep, wanted, tokens))
-        return message
+        _, starts_afresh, released, size = _ROUND.unpack_from(data)
+        start = _ROUND.size + 2 * released
+        return Round(
+            list(struct.unpack_from(f"<{released}H", data, _ROUND.size)),
+            list(map(Admission._make, pickle.loads(data[start : start + size]))) if size else [],
+            self._decode_records(data[start + size :], "IIH", Entry),
+            starts_afresh,
+        )
 
-    def encode_candidates(self, rows: list[Candidates]) -> bytes:
-        """Per position: a count (1 byte; 255 means that 4 more follow), the bound, ids, scores."""
-        parts = []
-        for row in rows:
-            count = len(row.scores)
-            parts.append(bytes([count]) if count < 255 else struct.pack("<BI", 255, count))
-            layout = f"<f{count}{self._id}{count}f"
-            parts.append(struct.pack(layout, row.bound, *row.scores, *row.scores.values()))
-        return b"".join(parts)
+    def encode_questions(self, operation: Operation, questions: list[Question]) -> bytes:
+        return bytes([operation]) + self._encode_records(questions, "II")
+
+    def decode_questions(self, data: memoryview) -> list[Question]:
+        return self._decode_records(data[1:], "II", Question)
+
+    def encode_best(
+        self, scores: NDArray[np.float32], tokens: NDArray[Any], counts: NDArray[np.int64]
+    ) -> list[bytes]:
+        """Per row: its count, that many ids and scores, and the next score, which is the bound."""
+        ids, values = tokens.astype(self._id_type), np.ascontiguousarray(scores, "<f4")
+        return [
+            (bytes([count]) if count < _LONG else struct.pack("<BI", _LONG, count))
+            + ids[row, :count].tobytes()
+            + values[row, : count + 1].tobytes()
+            for row, count in enumerate(counts.tolist())
+        ]
+
+    def encode_candidates(self, row: Candidates) -> bytes:
+        scores = np.array([[*row.scores.values(), row.bound]], np.float32)
+        return self.encode_best(scores, np.array([[*row.scores]]), np.array([len(row.scores)]))[0]
 
     def decode_candidates(self, data: memoryview) -> list[Candidates]:
-        reader, rows = _Reader(data), []
-        while reader.offset < len(data):
-            (count,) = reader.unpack("<B")
-            if count == 255:
-                (count,) = reader.unpack("<I")
-            bound, *values = reader.unpack(f"<f{count}{self._id}{count}f")
-            rows.append(Candidates(dict(zip(values[:count], values[count:], strict=True)), bound))
+        offset, rows, entry_size = 0, [], self._id_type.itemsize + 4
+        while offset < len(data):
+            count, offset = data[offset], offset + 1
+            if count == _LONG:
+                count, offset = struct.unpack_from("<I", data, offset)[0], offset + 4
+            values = struct.unpack_from(f"<{count}{self._id}{count + 1}f", data, offset)
+            offset += count * entry_size + 4
+            rows.append(
+                Candidates(dict(zip(values[:count], values[count:], strict=False)), values[-1])
+            )
         return rows
-
-
-def encode_ask(level: int, places: list[tuple[int, int]]) -> bytes:
-    """places: (slot, position in the continuation)"""
-    return bytes([Operation.ASK_AGAIN, level]) + b"".join(struct.pack("<HI", *at) for at in places)
-
-
-def decode_ask(data: memoryview) -> tuple[int, list[tuple[int, int]]]:
-    return data[1], list(struct.iter_unpack("<HI", data[2:]))
 
 
 def encode_payloads(payloads: list[bytes]) -> bytes:

@@ -1,0 +1,86 @@
+"""The library: an ensemble that stays loaded between calls."""
+
+import threading
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from specfed_mpi.errors import JobEnd
+from specfed_mpi.library import arguments
+from specfed_mpi.system.launch import launched_ranks
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row of generations.jsonl."""
+
+    index: int
+    sample: int
+    prompt: str | list[dict[str, Any]]
+    text: str
+    token_ids: list[int] = field(repr=False)
+    finish_reason: str
+    reference: Any = None
+    id: Any = None
+    error: str | None = None
+    logprobs: list[dict[str, Any]] | None = field(default=None, repr=False)
+    request: dict[str, Any] | None = field(default=None, repr=False)
+
+
+class _Ranks(Protocol):
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Runs a method of rank 0's Session."""
+
+    def close(self) -> None: ...
+
+
+class Ensemble:
+    """Loads the models once. Keywords are the job's flags, with underscores.
+
+    From plain Python or a notebook it starts its own ranks. Under mpirun or srun it uses those
+    ranks: the workers stay inside this constructor, and only rank 0 runs the rest of the script.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self._given = arguments.for_ensemble(settings)
+        self._lock = threading.Lock()
+        self._ranks: _Ranks | None
+        if launched_ranks() > 1:
+            from specfed_mpi.library.launched import LaunchedRanks
+
+            self._ranks = LaunchedRanks(self._given)
+        else:
+            from specfed_mpi.library.spawned import SpawnedRanks
+
+            self._ranks = SpawnedRanks(self._given)
+
+    def _call(self, method: str, *values: Any) -> Any:
+        with self._lock:
+            if not self._ranks:
+                raise JobEnd("This ensemble is closed.")
+            return self._ranks.call(method, *values)
+
+    def generate(self, prompts: Any = None, **settings: Any) -> list[Sample]:
+        """The samples, in the order of the prompts.
+
+        prompts: a list of what a row of a .jsonl file may be; one text; or the Path of a file.
+        settings: for sampling and for reading prompts; `out` also records a run's folder.
+        """
+        rows, given = arguments.for_call(self._given, prompts, settings)
+        samples = [Sample(**row) for row in self._call("generate", rows, given, "seed" in settings)]
+        if errors := [sample.error for sample in samples if sample.error]:
+            message = f"{len(errors)} of {len(samples)} samples were not run. {errors[0]}"
+            warnings.warn(message, stacklevel=2)
+        return samples
+
+    def close(self) -> None:
+        """Frees the models' memory."""
+        ranks, self._ranks = self._ranks, None
+        if ranks:
+            ranks.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

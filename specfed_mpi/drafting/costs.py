@@ -1,0 +1,82 @@
+"""What the server expects, learnt as the job runs: the cost of a pass and the worth of a guess."""
+
+import math
+from collections import defaultdict
+
+from specfed_mpi.protocols.types import EVIDENCE_LEVELS, Evidence
+
+# Chance that a guess is right before any has been checked: at level 0, and the gain per level.
+_PRIORS = {"draft": (0.3, 0.06), "worker": (0.45, 0.055), "ngram": (0.0, 0.15)}
+_PRIOR_WEIGHT = 6.0
+_MEMORY = 0.997
+
+
+class Chances:
+    def __init__(self) -> None:
+        self._counts: dict[Evidence, list[float]] = defaultdict(lambda: [0.0, 0.0])  # hits, trials
+
+    def observe(self, evidence: Evidence, is_right: bool) -> None:
+        for key in (evidence, (evidence[0], -1)):
+            self._counts[key][0] += is_right
+            self._counts[key][1] += 1
+
+    def fade(self) -> None:
+        """Old results lose weight, so that a source that was given up gets another try."""
+        for counts in self._counts.values():
+            counts[:] = counts[0] * _MEMORY, counts[1] * _MEMORY
+
+    def of(self, evidence: Evidence) -> float:
+        """Level -1 gives the source's average."""
+        (source, level), (hits, trials) = evidence, self._counts[evidence]
+        base, gain = _PRIORS[source]
+        prior = base + gain * (level if level >= 0 else EVIDENCE_LEVELS / 2)
+        return (hits + _PRIOR_WEIGHT * prior) / (trials + _PRIOR_WEIGHT)
+
+
+class Cost:
+    """Seconds for a pass over some rows.
+
+    Reading the weights sets a floor and arithmetic sets a slope; the two overlap, so the time is a
+    smooth maximum of them.
+    """
+
+    _SHARPNESS = 2.5
+
+    def __init__(self, weight_bytes: int, is_gpu: bool) -> None:
+        self._floor = 1e-3 + weight_bytes / (1e12 if is_gpu else 4e10)
+        self._slope = self._floor / (200 if is_gpu else 8)
+        self._floor_seen = self._slope_seen = 0.0
+
+    def __call__(self, rows: float) -> float:
+        power = self._SHARPNESS
+        return float((self._floor**power + (self._slope * rows) ** power) ** (1 / power)) * (
+            rows > 0
+        )
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """Each parameter takes the blame for an error by its share of the prediction."""
+        if rows <= 0 or seconds <= 0:
+            return
+        error = math.log(seconds / self(rows))
+        share = (self._floor / self(rows)) ** self._SHARPNESS
+        self._floor_seen += share
+        self._slope_seen += 1 - share
+        self._floor *= math.exp(error * share * max(1 / (self._floor_seen + 0.2), 0.1))
+        self._slope *= math.exp(error * (1 - share) * max(1 / (self._slope_seen + 0.2), 0.1))
+
+
+class Forecast:
+    def __init__(self, workers: list[Cost], turns: list[list[int]]) -> None:
+        self.chances, self.workers, self._turns = Chances(), workers, turns
+        self.everyone = list(range(len(workers)))
+        self.link = Cost(0, is_gpu=True)
+
+    def critical_path(self, seconds: list[float]) -> float:
+        """Workers that share cores run one after another, and the groups side by side."""
+        return max(sum(seconds[worker] for worker in group) for group in self._turns)
+
+    def round_seconds(self, workers: list[int], rows: float) -> float:
+        each = [
+            cost(rows) if worker in workers else 0.0 for worker, cost in enumerate(self.workers)
+        ]
+        return self.critical_path(each) + self.link(rows)

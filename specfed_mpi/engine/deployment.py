@@ -1,0 +1,140 @@
+"""Brings up the models in steps, checking each before the next costs anything."""
+
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from specfed_mpi.drafting.costs import Cost, Forecast
+from specfed_mpi.drafting.guesser import Guesser
+from specfed_mpi.drafting.policy import AdaptivePolicy, FixedPolicy, Policy
+from specfed_mpi.drafting.sources import DraftModel
+from specfed_mpi.engine.engine import Engine
+from specfed_mpi.engine.federation import Federation
+from specfed_mpi.engine.intake import Intake
+from specfed_mpi.engine.request import DRAFT
+from specfed_mpi.engine.scheduler import Scheduler
+from specfed_mpi.engine.workers import Workers
+from specfed_mpi.models.card import Card
+from specfed_mpi.models.loading import Footprint, LocalModel, use_threads
+from specfed_mpi.models.text import Decoder, Misfits
+from specfed_mpi.models.vocabulary import Vocabulary
+from specfed_mpi.protocols.base import ServerHalf
+from specfed_mpi.protocols.exact import Race
+from specfed_mpi.protocols.paper import Speculation
+from specfed_mpi.settings import Settings
+from specfed_mpi.system.machine import Machine, this_machine
+from specfed_mpi.system.resources import share_out
+from specfed_mpi.transport.wire import Wire
+from specfed_mpi.worker.reader import Reader
+from specfed_mpi.worker.scorer import Assignment, warm_up
+
+
+class Deployment:
+    """Made by `describe`. Then `identity` downloads the weights, and `engine` loads them."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        federation: Federation,
+        cards: list[Card],
+        draft: LocalModel | None,
+        format_version: int | None,
+    ) -> None:
+        self.settings, self.federation, self.format_version = settings, federation, format_version
+        self._draft, self._vocabulary = draft, Vocabulary(cards)
+        self._draft_view = self._vocabulary.draft_view(draft.card) if draft else None
+        self.cards = dict(enumerate(cards)) | ({DRAFT: draft.card} if draft else {})
+        self._wire = Wire(len(cards), max(card.head_size for card in cards))
+        self._misfits = Misfits(cards[0].tokenizer, self._vocabulary.ids)
+        self._protocol: ServerHalf
+        if settings.is_exact:
+            assert settings.reach
+            uses_triton = settings.gpu_mode != "plain"
+            self._protocol = Race(self._wire, settings.reach, settings.cap, uses_triton)
+        else:
+            self._protocol = Speculation(settings, self._vocabulary.ids, self._misfits)
+
+    @property
+    def leaves_gpus_idle(self) -> bool:
+        return self.settings.device[0] == "auto" and torch.cuda.is_available()
+
+    def intake(self, settings: Settings, date: datetime) -> Intake:
+        return Intake(settings, self.cards, self._vocabulary, date, self.format_version)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """Downloads the weights and checks that they fit. Returns what identifies the models."""
+        settings = self.settings
+        self._footprints: list[Footprint | None] = [None]
+
+        def fetch_draft() -> None:
+            if self._draft:
+                self._footprints[0] = self._draft.fetch()
+
+        replies = self.federation.call("fetch", meanwhile=fetch_draft, downloads=True)
+        self._footprints += [footprint for footprint, _ in replies]
+        self.machines: list[Machine] = [this_machine(), *(machine for _, machine in replies)]
+        # The draft's own prompt can be longer than the workers', so twice is a sequence's most.
+        context = 2 * max(card.context for card in self.cards.values())
+        size = len(self._vocabulary.ids)
+        self.resources = share_out(settings, self.machines, self._footprints, context, size)
+        models = [
+            footprint
+            and {"name": name, "revision": footprint.revision, "arithmetic": footprint.arithmetic}
+            for name, footprint in zip(
+                [settings.draft, *settings.workers], self._footprints, strict=True
+            )
+        ]
+        identity = {"draft": models[0], "workers": models[1:], "vocabulary_size": size}
+        return identity | self._protocol.description()
+
+    def _load_draft(self, cost: Cost) -> DraftModel:
+        assert self._draft and self._draft_view
+        ids, device = self._vocabulary.ids, self._draft.device
+        on_layer = self.federation.link.heartbeat.progress
+        # Under `exact` the draft cannot change the output, so 8-bit weights are safe.
+        quantise = self.settings.is_exact
+        runner = self._draft.load(self._draft_view, self.resources.blocks, on_layer, quantise)
+        warm_up(self._protocol.guesses, torch.from_numpy(ids).to(device))
+        reader = Reader(runner, ids, device, self._misfits)
+        return DraftModel(reader, self._draft.card, cost, self._protocol.guesses)
+
+    def _assignment(self, worker: int) -> Assignment:
+        return Assignment(
+            worker,
+            next(group for group in self.resources.turns if worker in group),
+            self.resources.threads[worker + 1],
+            self.resources.blocks,
+            self._vocabulary.worker_view(worker),
+            self._wire,
+            self._protocol.worker_half(worker),
+        )
+
+    @cached_property
+    def engine(self) -> Engine:
+        workers = range(len(self.identity["workers"]))
+        settings, resources = self.settings, self.resources
+        costs = [Cost(f.weight_bytes, bool(f.gpu)) for f in self._footprints if f]
+        drafts: list[DraftModel] = []
+
+        def load_draft() -> None:
+            use_threads(resources.threads[0])
+            if self._draft:
+                drafts.append(self._load_draft(costs.pop(0)))
+
+        self.federation.call("load", [(self._assignment(w),) for w in workers], load_draft)
+        forecast = Forecast(costs, resources.turns)
+        guesser = Guesser(drafts[0] if drafts else None, forecast, self._vocabulary.members)
+        policy: Policy = AdaptivePolicy(guesser)
+        if settings.gamma != "auto":
+            policy = FixedPolicy(guesser, settings.gamma, looks_beyond=bool(settings.audit_k))
+        return Engine(
+            partial(Scheduler, resources.batch_size, resources.blocks, settings.longest_draft),
+            policy,
+            Workers(self.federation, self._wire, self._protocol.unpack),
+            self._protocol,
+            self._vocabulary.end_tokens,
+            Decoder(self.cards[0].tokenizer),
+        )

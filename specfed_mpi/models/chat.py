@@ -1,0 +1,135 @@
+"""A prompt's token ids, as one model expects them. Only the server does this."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from types import SimpleNamespace
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers.utils import chat_template_utils
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.models.card import Card
+from specfed_mpi.models.text import Decoder
+from specfed_mpi.prompts.conversations import Conversation
+
+_WORD = "a"  # stands for whatever the model will write after white space
+
+
+def _marked(conversation: Conversation) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
+    """Each message with markers in place of its parts, and what each marker stands for."""
+    for number, message in enumerate(conversation.messages):
+        parts, text, name = {}, f"Qz{number}Text", f"Qz{number}Call"
+        if message["content"].strip():
+            message = message | {"content": text}
+            parts[text] = f"message {number + 1}, whose role is '{message['role']}'"
+        if calls := message.get("tool_calls"):
+            calls = [call | {"function": call["function"] | {"name": name}} for call in calls]
+            message = message | {"tool_calls": calls}
+            parts[name] = f"the tool calls of message {number + 1}"
+        yield message, parts
+
+
+class PromptEncoder:
+    def __init__(self, card: Card, chat: bool, date: datetime, is_careful: bool = True) -> None:
+        """is_careful: adapts roles to the template, and refuses what the template leaves out."""
+        self.card, self._date, self._is_careful = card, date, is_careful
+        self.template = str(card.tokenizer.chat_template or "") if chat else ""
+        self._whole_shapes: set[Any] = set()
+
+    def _apply_template(self, conversation: Conversation, tokenize: bool) -> Any:
+        messages = conversation.messages
+        if self._is_careful and "developer" not in self.template:  # OpenAI's name for `system`
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        # Templates read the date from this module's clock, and accept no function in its place.
+        vars(chat_template_utils)["datetime"] = SimpleNamespace(now=lambda: self._date)
+        try:
+            return self.card.tokenizer.apply_chat_template(
+                messages,
+                tools=conversation.tools,
+                tokenize=tokenize,
+                add_generation_prompt=not conversation.has_prefill,
+                continue_final_message=conversation.has_prefill,
+                return_dict=False,
+                **conversation.arguments,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            roles = [message["role"] for message in messages]
+            hint = " Move the system text into the user's message." if "system" in roles else ""
+            raise InputError(
+                f"The chat template of {self.card.name} refuses the roles {', '.join(roles)}: "
+                f"{str(error).partition(chr(10))[0].rstrip('.')}.{hint}"
+            ) from None
+        finally:
+            vars(chat_template_utils)["datetime"] = datetime
+
+    def _check_whole(self, conversation: Conversation) -> None:
+        """Templates skip what they do not know, and say nothing."""
+        if not self._is_careful or (shape := conversation.shape) in self._whole_shapes:
+            return
+        messages, parts = zip(*_marked(conversation), strict=True)
+        marked = replace(conversation, messages=list(messages))
+        text = self._apply_template(marked, tokenize=False)
+        lost = [part for own in parts for marker, part in own.items() if marker not in text]
+        if marked.tools and text == self._apply_template(replace(marked, tools=None), False):
+            lost.append("the tools")
+        if lost:
+            raise InputError(f"The chat template of {self.card.name} leaves out {lost[0]}.")
+        self._whole_shapes.add(shape)
+
+    def _uses_template(self, conversation: Conversation) -> bool:
+        return bool(self.template) and not conversation.is_raw
+
+    def render(self, conversation: Conversation) -> str:
+        if self._uses_template(conversation):
+            self._check_whole(conversation)
+            return str(self._apply_template(conversation, tokenize=False))
+        *before, last = (message["role"] for message in conversation.messages)
+        if last != "user" or before not in ([], ["system"], ["developer"]) or conversation.tools:
+            raise InputError(
+                "A conversation with tools or several turns needs a chat template, and "
+                f"{self.card.name} is running without one. Use an instruct model with --chat "
+                "auto, or plain text."
+            )
+        return "\n\n".join(message["content"] for message in conversation.messages)
+
+    def _tokens(self, conversation: Conversation) -> list[int]:
+        if self._uses_template(conversation):
+            self._check_whole(conversation)
+            return list(self._apply_template(conversation, tokenize=True))
+        tokenizer, text = self.card.tokenizer, self.render(conversation)
+        has_start = text.startswith(tokenizer.bos_token or ())
+        return list(tokenizer.encode(text, add_special_tokens=not has_start))
+
+    def _checked(self, tokens: list[int]) -> list[int]:
+        if len(tokens) >= self.card.context:
+            raise InputError(
+                f"The prompt has {len(tokens)} tokens, which leaves no room in the context of "
+                f"{self.card.name} ({self.card.context} tokens)."
+            )
+        if not tokens or max(tokens) >= self.card.head_size:
+            problem = "a token that has no embedding in" if tokens else "no tokens for"
+            raise InputError(f"The prompt has {problem} {self.card.name}.")
+        return tokens
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        return self._checked(self._tokens(conversation))
+
+    def heal(self, conversation: Conversation, decode: Decoder) -> tuple[list[int], str] | None:
+        """For text that the model continues after white space, which is the middle of a token.
+
+        Returns the tokens before that one, and the text that it must start with.
+        """
+        *earlier, last = conversation.messages
+        is_continued = conversation.has_prefill or not self._uses_template(conversation)
+        if not is_continued or not last["content"].endswith((" ", "\t", "\n")):
+            return None
+        # Tokenizers split a run of white space by what follows it.
+        messages = [*earlier, last | {"content": last["content"] + _WORD}]
+        tokens = self._tokens(replace(conversation, messages=messages))
+        for count in range(1, min(len(tokens), 3)):
+            if (end := decode(tokens[-count:])) != _WORD:
+                is_cut_off = end and messages[-1]["content"].endswith(end)
+                return (self._checked(tokens[:-count]), end[:-1]) if is_cut_off else None
+        return None

@@ -1,0 +1,15 @@
+"""Which model a rank is to load, and how."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    device: str = "auto"
+    dtype: str = "auto"
+    gpu_mode: str = "plain"
+    allow_pickle: bool = False
+    # Of the run that is being resumed.
+    revision: str = ""
+    format_version: int | None = None

@@ -1,0 +1,123 @@
+"""Settings that a row or a call carries for itself. Each is applied, or refused by name."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError, create_model
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.prompts.files import is_blank, with_numbers
+from specfed_mpi.settings import REQUEST_SETTINGS, SPELLINGS, Settings, first_problem, normalised
+
+# Every key of these is part of the request.
+_HOLDERS = {
+    "body", "extra_body", "sampling_params", "generation_config", "generation_kwargs", "gen_kwargs"
+}  # fmt: skip
+_NO_EFFECT = {
+    "model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "prediction",
+    "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "request_id", "priority",
+    "use_cache", "pad_token_id",
+}  # fmt: skip
+# Settings of other engines, with the values at which they ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "response_format": ({"type": "text"},), "tool_choice": ("auto",), "modalities": (["text"],),
+    "parallel_tool_calls": (True,), "do_sample": (True,), "echo": (False,), "ignore_eos": (False,),
+    "include_stop_str_in_output": (False,), "use_beam_search": (False,), "best_of": (1,),
+    "num_beams": (1,), "num_return_sequences": (1,), "length_penalty": (1,), "typical_p": (1,),
+    "min_tokens": (0,), "min_new_tokens": (0,), "no_repeat_ngram_size": (0,),
+    **dict.fromkeys([
+        "stop_token_ids", "stop_sequences", "stop_strings", "max_output_tokens", "max_gen_toks",
+        "bad_words", "allowed_token_ids", "prompt_logprobs", "reasoning_effort", "functions",
+        "function_call", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
+        "structured_outputs", "truncate_prompt_tokens", "chat_template", "enable_thinking",
+        "repeat_penalty", "num_predict",
+    ], ()),
+}  # fmt: skip
+_KNOWN = {*REQUEST_SETTINGS, *SPELLINGS, *UNSUPPORTED}
+_UNMISTAKABLE = _KNOWN - {"n", "samples", "seed", "stop", "weights", "tools", "functions"}
+_TURN_KEYS = {"continue_final_message", "add_generation_prompt"}
+SETTING_COLUMNS = _KNOWN | _HOLDERS | _TURN_KEYS
+
+_fields: dict[str, Any] = {
+    name: (Settings.model_fields[name].annotation, Settings.model_fields[name])
+    for name in REQUEST_SETTINGS
+}
+_Checked = create_model("_Checked", __config__=Settings.model_config, **_fields)
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    """Undoes what tables and other engines' conventions do to a value."""
+    if key in ("stop", "weights") and isinstance(value, str):
+        with suppress(ValueError):
+            if isinstance(listed := json.loads(value), list):
+                return listed
+        return [value]
+    if key == "chat_template_kwargs" or key == "tools":
+        return with_numbers(value)
+    if key == "top_k" and value in (-1, "-1"):
+        return 0
+    return value
+
+
+def respelled(pairs: Iterable[tuple[str, Any]], place: str) -> dict[str, Any]:
+    """Under our names. In OpenAI's chat format `logprobs` is a switch, and the count is apart."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        name = SPELLINGS.get(key, key)
+        if key == "logprobs" and str(value).lower() in ("true", "false"):
+            name, value = "logprobs switch", str(value).lower() == "true"
+        value = _as_meant(key, value)
+        if values.setdefault(name, value) != value:
+            raise InputError(f"{place} sets {name} twice, to {values[name]!r} and {value!r}.")
+    if (is_on := values.pop("logprobs switch", None)) is not None:
+        values["logprobs"] = values.get("logprobs", 0) if is_on else None
+    return values
+
+
+def _pairs(
+    holder: dict[str, Any], path: str, used: set[str], place: str
+) -> Iterator[tuple[str, Any]]:
+    """path: where `holder` stands in the row; empty at the top, where other columns are data."""
+    for spelling, value in holder.items():
+        key = str(spelling).strip().lower()
+        is_absent = value in (None, "", [], {}) if key == "stop" else is_blank(value) or value == {}
+        if path + key in used or is_absent or (path and key in _NO_EFFECT):
+            continue
+        if key in _HOLDERS and isinstance(value, dict):
+            yield from _pairs(value, f"{path}{key}.", used, place)
+        elif key in REQUEST_SETTINGS or key in SPELLINGS or key in _TURN_KEYS:
+            yield key, value
+        elif key in UNSUPPORTED or path:
+            if with_numbers(value) not in UNSUPPORTED.get(key, ()):
+                raise InputError(f"{place} sets {path}{key}, which is not supported. Remove it.")
+        elif isinstance(value, dict) and key not in ("meta", "metadata"):
+            for name in sorted(value.keys() & _UNMISTAKABLE):
+                if not {key, f"{key}.{name}"} & used:
+                    raise InputError(f"{place} sets {key}.{name}. Move it to the top of the row.")
+
+
+def own_settings(
+    row: dict[str, Any], used: set[str], place: str, workers: int, has_prefill: bool
+) -> dict[str, Any]:
+    """used: the columns that make up the prompt or go with it, which are never settings."""
+    try:
+        values = respelled(_pairs(row, "", used, place), place)
+        for key, implied in zip(sorted(_TURN_KEYS), (not has_prefill, has_prefill), strict=True):
+            if values.pop(key, implied) != implied:
+                raise InputError(
+                    f"{place} sets {key} against its messages. A last message from the assistant "
+                    "is continued, and any other is answered."
+                )
+        if not values:
+            return {}
+        try:
+            values = _Checked(**values).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            raise InputError("{} sets {} to {}".format(place, *first_problem(error))) from None
+        if "weights" in values:
+            values["weights"] = normalised(values["weights"], workers, f"{place}: weights")
+    except InputError as error:
+        raise InputError(f"{error} If it is only data, add --row-settings off.") from None
+    return dict(values)

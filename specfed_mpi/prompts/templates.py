@@ -1,0 +1,58 @@
+"""--template: text with {columns}."""
+
+import re
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.prompts.columns import MISSING, as_text, column
+from specfed_mpi.prompts.files import Row, is_blank
+
+_BRACED = re.compile(r"(\{+)([^{}\n]+)(\}+)")
+# Words and paths, also with Python's format suffixes. JSON, {2} and {a, b} are not.
+_LIKE_A_COLUMN = re.compile(r"""\s*[^\W\d][\w .\-\[\]'"]*(![rsa]|:\S+)?\s*""")
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self.names: set[str] = set()  # that some row must have
+        self._optional: set[str] = set()  # columns only where rows have them, such as {2023}
+        self._parts: list[tuple[str, str | None]] = []  # text, then a name
+        self._was_column: dict[str, bool] = {}
+        end = 0
+        for match in _BRACED.finditer(text):
+            opening, name, closing = match.groups()
+            is_word = bool(_LIKE_A_COLUMN.fullmatch(name))
+            depth = min(len(opening), len(closing)) if is_word else 1
+            if depth > 1 and name != name.strip():
+                raise InputError(f"The template has {match[0]}. Write {{{name.strip()}}}.")
+            dropped = -(-depth // 2)  # a doubled brace stands for one
+            before = text[end : match.start()] + opening[dropped:]
+            end = match.end() - len(closing) + dropped
+            if depth % 2:
+                (self.names if is_word else self._optional).add(name)
+                self._parts.append((before, name))
+            else:
+                self._parts.append((before + name, None))
+        self._parts.append((text[end:], None))
+        self.uses_prompt = "prompt" in self.names
+        self.names.discard("prompt")
+        self.columns = self.names | self._optional
+
+    def fill(self, row: Row, prompt: str) -> tuple[str, bool]:
+        """The text, and whether all that went into it was blank. Values hold no fields."""
+        texts = {"prompt": prompt} if self.uses_prompt else {}
+        for name in self.columns:
+            value = column(row, name)
+            if name in self.names or value is not MISSING:
+                texts[name] = "" if value is MISSING else as_text(value)
+            if self._was_column.setdefault(name, name in texts) != (name in texts):
+                raise InputError(
+                    f"{row.place}: only some rows have the column '{name}', so {{{name}}} in the "
+                    "template could also be text. Rename the column."
+                )
+        if not texts:
+            raise InputError("The template has no {prompt}, so every prompt would be the same.")
+        text = "".join(
+            before + (texts.get(name, f"{{{name}}}") if name else "")
+            for before, name in self._parts
+        )
+        return text, all(map(is_blank, texts.values()))

@@ -1,0 +1,29 @@
+"""The two halves that every protocol has."""
+
+from typing import Any, Protocol
+
+from specfed_mpi.protocols.types import Ballot, Draws, Guess, Need, Verdict
+
+
+class WorkerHalf(Protocol):
+    """Made on the server, and sent to its worker."""
+
+    def answer(self, draws: Draws, width: int) -> list[bytes]:
+        """What to send for each position. The first ask has width 1."""
+
+    def pack(self, answers: list[bytes]) -> bytes: ...
+
+
+class ServerHalf(Protocol):
+    def description(self) -> dict[str, Any]:
+        """For the run's record."""
+
+    def worker_half(self, worker: int) -> WorkerHalf: ...
+
+    def unpack(self, data: memoryview, count: int) -> list[Any]: ...
+
+    def guesses(self, draws: Draws) -> list[Guess]:
+        """From the draft model's logits."""
+
+    def decide(self, ballot: Ballot) -> Verdict | list[Need]:
+        """The token, or what it would take to know it."""

@@ -1,0 +1,154 @@
+"""Shares cores and memory among the ranks. Lists here are by rank."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.models.cache import blocks_for
+from specfed_mpi.settings import LOSSY_PROTOCOLS, Settings
+from specfed_mpi.system.machine import Machine
+
+if TYPE_CHECKING:
+    from specfed_mpi.models.loading import Footprint
+
+_WORKING_BYTES = 300 * 2**20  # per model: activations and compiled kernels
+_CACHE_SHARE = 0.7  # of the memory that the weights leave
+_CHUNK_COPIES = 5  # that filters and noise make of the logits
+_DISTRIBUTION_BYTES = 2**29  # on the server, under the paper's protocols
+_THREAD_ADDRESSES = 2**27  # stacks and allocator arenas, in torch's pool and in numba's
+
+
+class LogitLimits(NamedTuple):
+    """Bytes of one model's logits."""
+
+    held: int  # for later questions
+    one_pass: int
+    chunk: int  # that a protocol works on at once
+
+
+def logit_limits(is_gpu: bool) -> LogitLimits:
+    held = 2**30 if is_gpu else 2**28
+    return LogitLimits(held, held // 2, held // 8)
+
+
+@dataclass(frozen=True)
+class Resources:
+    turns: list[list[int]]  # groups of workers that share cores
+    threads: list[int]
+    blocks: int
+    batch_size: int
+
+
+def _turns(machines: list[Machine], footprints: "list[Footprint | None]") -> list[list[int]]:
+    """Two busy ranks on the same cores stall each other's threads, so they run in turn."""
+    groups: list[list[int]] = []
+    for rank in range(1, len(machines)):
+
+        def contends(other: int, rank: int = rank) -> bool:
+            on_gpu = any(f and f.gpu for f in (footprints[rank], footprints[other]))
+            first, second = machines[rank], machines[other]
+            return not on_gpu and first.host == second.host and bool(first.cpus & second.cpus)
+
+        touching = [group for group in groups if any(map(contends, group))]
+        groups = [group for group in groups if group not in touching]
+        groups.append(sorted([rank, *(other for group in touching for other in group)]))
+    return [[rank - 1 for rank in group] for group in groups]
+
+
+def _threads(machine: Machine, machines: list[Machine]) -> int:
+    sharers = [m for m in machines if m.host == machine.host and m.cpus & machine.cpus]
+    granted = sum(sharer.cores_granted or machine.cores for sharer in sharers)
+    return machine.threads_wanted or min(machine.cores, granted)
+
+
+def _free_bytes(machines: list[Machine]) -> int:
+    used = sum(machine.used_bytes for machine in machines)
+    limits = [machine.limit_bytes - used for machine in machines if machine.limit_bytes]
+    return min(limits + [machine.free_bytes for machine in machines])
+
+
+def _logit_bytes(footprint: "Footprint", round_bytes: int) -> int:
+    limits = logit_limits(bool(footprint.gpu))
+    copies = _CHUNK_COPIES * min(round_bytes, limits.chunk)
+    return min(round_bytes, limits.held + limits.one_pass) + copies
+
+
+def _tokens_within(free: int, needed: int, token_bytes: int, what: str, remedy: str) -> int:
+    if needed > free:
+        raise InputError(
+            f"{what} {needed / 1e9:.1f} GB, and {max(free, 0) / 1e9:.1f} GB is free. {remedy}, "
+            "or choose smaller models."
+        )
+    return int((free - needed) * _CACHE_SHARE) // token_bytes
+
+
+def _cache_tokens(
+    machines: list[Machine],
+    footprints: "list[Footprint | None]",
+    working: list[int],
+    threads: list[int],
+) -> int:
+    """How many tokens every model's cache can hold."""
+    pools: dict[tuple[str, str | None], list[tuple[Footprint, int]]] = defaultdict(list)
+    tokens = []
+    for rank, (machine, model) in enumerate(zip(machines, footprints, strict=True)):
+        if not model:
+            continue
+        needed = model.weight_bytes + working[rank]
+        pools[machine.host, model.gpu].append((model, needed))
+        if machine.free_addresses is not None and not model.gpu:
+            needed += model.mapped_bytes + threads[rank] * _THREAD_ADDRESSES
+            what = f"Under its ulimit, rank {rank} on {machine.host} needs addresses for"
+            sizes = machine.free_addresses, needed, model.token_bytes
+            tokens.append(_tokens_within(*sizes, what, "Raise ulimit -v or -d"))
+    for (host, gpu), members in pools.items():
+        models, needs = zip(*members, strict=True)
+        free = _free_bytes([machine for machine in machines if machine.host == host])
+        free = min(model.gpu_free_bytes for model in models) if gpu else free
+        sizes = free, sum(needs), sum(model.token_bytes for model in models)
+        what = f"The models on {'a GPU of ' if gpu else ''}{host} need"
+        remedy = "Ask for more memory, spread the ranks over more hosts"
+        tokens.append(_tokens_within(*sizes, what, remedy))
+    return min(tokens)
+
+
+def _batch_size(settings: Settings, threads: list[int], has_gpu: bool) -> int:
+    if settings.batch_size != "auto":
+        return settings.batch_size
+    # Enough rows for the products to be bound by arithmetic; more would only take memory.
+    return 128 if has_gpu else min(max(4 * max(threads), 32), 128)
+
+
+def share_out(
+    settings: Settings,
+    machines: list[Machine],
+    footprints: "list[Footprint | None]",
+    context: int,
+    vocabulary_size: int = 0,
+) -> Resources:
+    threads = [settings.threads or _threads(machine, machines) for machine in machines]
+    batch_size = _batch_size(settings, threads, any(f and f.gpu for f in footprints))
+    sequence_bytes = (settings.longest_draft + 1) * 4 * vocabulary_size  # of a round's logits
+    server_bytes = 0
+    if not settings.is_exact:  # the server holds the draft's distributions, and maybe the workers'
+        held = sequence_bytes * (
+            1 + len(settings.workers) * (settings.protocol not in LOSSY_PROTOCOLS)
+        )
+        batch_size = min(batch_size, max(_DISTRIBUTION_BYTES // max(held, 1), 1))
+        server_bytes = batch_size * held
+    working = [
+        _WORKING_BYTES + _logit_bytes(f, batch_size * sequence_bytes) if f else 0
+        for f in footprints
+    ]
+    working[0] += server_bytes
+    affordable = _cache_tokens(machines, footprints, working, threads)
+    if (settings.cache_tokens or 0) > affordable / _CACHE_SHARE:
+        raise InputError(
+            f"--cache-tokens {settings.cache_tokens} does not fit in memory. "
+            f"Use {affordable} or less."
+        )
+    blocks = min(
+        blocks_for(settings.cache_tokens or affordable), (batch_size + 1) * blocks_for(context)
+    )
+    return Resources(_turns(machines, footprints), threads, max(blocks, 1), batch_size)

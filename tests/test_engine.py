@@ -1,0 +1,277 @@
+"""The scheduler and the drafting policy, driven directly over the in-process transport."""
+
+import functools
+import random
+from datetime import datetime
+from unittest import mock
+
+import oracle
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specfed_mpi.engine.describing import describe
+from specfed_mpi.engine.federation import Federation
+from specfed_mpi.engine.request import DRAFT
+from specfed_mpi.job.resuming import model_choices
+from specfed_mpi.models.cache import BLOCK, BlockCache
+from specfed_mpi.prompts.selection import Selection
+from specfed_mpi.settings import Settings
+from specfed_mpi.system.resources import LogitLimits
+from specfed_mpi.system.signals import StopSignal
+from specfed_mpi.transport.local import LocalLink
+from specfed_mpi.worker.serve import Worker
+
+LETTERS = "".join(random.Random(0).choices("gjkvwxz", k=400))  # a token each
+
+
+class Bench:
+    """An engine, with its workers' insides in reach."""
+
+    def __init__(self, zoo, costs=None, **options):
+        """costs: (seconds for a pass, seconds for a row) of the draft and each worker."""
+        self.settings = Settings(**{"workers": zoo.workers, "draft": zoo.draft} | options)
+        link = LocalLink(len(self.settings.workers) + 1, Worker)
+        federation = Federation(link, StopSignal())
+        self.deployment = describe(self.settings, federation, model_choices(self.settings))
+        self.engine, self.rounds = self.deployment.engine, []
+        policy = self.engine.policy
+        self.caches = {n: w.scorer.reader.runner.cache for n, w in enumerate(link.workers)}
+        if draft := policy.guesser.draft:
+            self.caches[DRAFT] = draft.reader.runner.cache
+        if costs:  # stands in for the clock, since tiny models all cost the same
+            policy.forecast.link = SteadyCost(1e-4, 0)
+            draft.cost, *policy.forecast.workers = (SteadyCost(*pair) for pair in costs)
+
+    def add(self, rows):
+        intake = self.deployment.intake(self.settings, datetime.now())
+        self.engine.add(intake.requests(Selection(self.settings, rows)))
+
+    def run(self, rows):
+        self.add(rows)
+        finished, engine, self.rounds = [], self.engine, []
+        while not engine.is_idle:
+            step = engine.step()
+            finished += step.finished
+            self.rounds += filter(None, [step.round])
+            if step.round and not step.finished:
+                for model, cache in self.caches.items():
+                    assert cache.used_blocks <= engine.scheduler.ledgers[model].used
+        return sorted(finished, key=lambda s: (s.request.prompt.index, s.sample))
+
+    def rows_run(self, worker=0):
+        return sum(report.flight.replies[worker].rows for report in self.rounds)
+
+
+class SteadyCost:
+    def __init__(self, floor, slope):
+        self.floor, self.slope = floor, slope
+
+    def __call__(self, rows):
+        return max(self.floor, self.slope * rows) + 1e-3 * self.slope * rows if rows else 0
+
+    def observe(self, rows, seconds):
+        pass
+
+
+MEMORY_BOUND = [(0.002, 0.0001), (0.02, 0.001), (0.5, 0.02)]
+ARITHMETIC_BOUND = [(0.01, 0.01), (0.02, 0.02), (0.02, 0.02)]
+DEAR_DRAFT = [(9, 9), (0.1, 0.001), (0.1, 0.001)]
+
+OWN_SETTINGS = [
+    {},
+    {"temperature": 0},
+    {"weights": [1, 0], "top_k": 4},
+    {"weights": [0, 1], "temperature": 1.4},
+]
+PROMPTS = [LETTERS[:shared] + own for shared in (1, 23, 24, 56, 70) for own in ("", "the fox")]
+LONGEST = 45
+
+
+@functools.cache
+def truth(workers, prompt, own, sample):
+    options = {"limit": LONGEST, "ends": (1, 2), "seed": 5, **OWN_SETTINGS[own]}
+    return oracle.generate(workers, prompt, 0, sample, **options)
+
+
+requests = st.tuples(
+    st.sampled_from(PROMPTS),
+    st.sampled_from(range(len(OWN_SETTINGS))),
+    st.integers(1, 2),
+    st.sampled_from([1, 2, 9, LONGEST, LONGEST]),
+    st.sampled_from([None, 2]),
+)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.lists(requests, min_size=3, max_size=8), min_size=1, max_size=2),
+    st.sampled_from([1, 3, 16]),
+    st.sampled_from([160, 192, 256, 320, 1000]),
+    st.sampled_from([0, 2, 8, MEMORY_BOUND, MEMORY_BOUND, DEAR_DRAFT]),
+    st.sampled_from([1, 10]),
+    st.sampled_from([4_000, 2**28]),
+)
+def test_any_mix_gives_the_oracles_tokens_and_frees_every_block(
+    zoo, calls, batch_size, cache_tokens, drafting, reach, held_bytes
+):
+    options = {"batch_size": batch_size, "cache_tokens": cache_tokens, "reach": reach, "seed": 5}
+    options |= {"gamma": drafting} if isinstance(drafting, int) else {"costs": drafting}
+    limits = LogitLimits(held_bytes, held_bytes, held_bytes)
+    with (
+        mock.patch("specfed_mpi.worker.reader.logit_limits", lambda _: limits),
+        mock.patch("specfed_mpi.models.loading.logit_limits", lambda _: limits),
+    ):
+        bench = Bench(zoo, **options)
+    for call in calls:
+        rows = [
+            {"prompt": prompt, "seed": 5, "n": n, "max_tokens": limit, "logprobs": top}
+            | OWN_SETTINGS[own]
+            for prompt, own, n, limit, top in call
+        ]
+        assert [sequence.tokens for sequence in bench.run(rows)] == [
+            truth(tuple(zoo.workers), prompt, own, sample)[:limit]
+            for prompt, own, n, limit, _ in call
+            for sample in range(n)
+        ]
+    assert {ledger.used for ledger in bench.engine.scheduler.ledgers.values()} == {0}
+    bench.run([{"prompt": "a", "max_tokens": 1}])  # its round carries the last releases
+    for model, cache in bench.caches.items():
+        assert cache.used_blocks == len(cache.sequences) == (model != DRAFT)
+
+
+@settings(max_examples=200)
+@given(st.randoms(use_true_random=False), st.integers(4, 14))
+def test_a_cache_never_hands_out_a_block_that_holds_other_tokens(draw, size):
+    """Follows what each block holds, as the kernels would store and copy it."""
+    cache, memory = BlockCache(size), [[None] * BLOCK for _ in range(size)]
+    for _ in range(30):
+        for slot in range(3):
+            if draw.random() < 0.4:
+                cache.release(slot)
+            if slot not in cache.sequences:
+                prompt = [7] * draw.choice([1, 20, 32, 40, 64]) + draw.choices(
+                    [1, 2], k=draw.choice([0, 3])
+                )
+                cache.admit(slot, prompt)
+            else:
+                sequence = cache.sequences[slot]
+                keep = draw.randint(sequence.prompt_length, len(sequence.tokens))
+                sequence.tokens[keep:] = draw.choices([7, 1], [9, 1], k=draw.randint(0, 30))
+                sequence.computed = min(sequence.computed, keep, len(sequence.tokens) - 1)
+        while (
+            sum(max(-(-len(s.tokens) // BLOCK), len(s.blocks)) for s in cache.sequences.values())
+            > size
+        ):
+            cache.release(max(cache.sequences))
+        live, copies = list(cache.sequences.values()), []
+        with cache.planning(live):
+            for sequence in live:
+                copies += filter(None, [cache.provide(sequence, 1)])
+                for at in range(sequence.computed, len(sequence.tokens)):
+                    memory[sequence.blocks[at // BLOCK]][at % BLOCK] = sequence.tokens[: at + 1]
+                sequence.computed = len(sequence.tokens)
+        for source, target, count in copies:
+            memory[target][:count] = memory[source][:count]
+        for sequence in live:
+            held = [prefix for block in sequence.blocks for prefix in memory[block]]
+            assert all(held[at] == sequence.tokens[: at + 1] for at in range(len(sequence.tokens)))
+    for slot in range(3):
+        cache.release(slot)
+    assert cache.used_blocks == 0
+
+
+def test_a_high_limit_costs_no_place_in_the_batch(zoo):
+    bench = Bench(zoo, cache_tokens=1024, gamma=0, batch_size=12)
+    finished = bench.run(
+        [{"prompt": f"{n}", "max_tokens": 480, "stop": list("aeiost ")} for n in range(12)]
+    )
+    assert bench.rounds[0].batch_size == 12
+    assert {sequence.finish_reason for sequence in finished} == {"stop"}
+
+
+@pytest.mark.parametrize("protocol", ["exact", "redistribute"])
+def test_a_full_cache_puts_sequences_back_and_changes_no_token(zoo, protocol):
+    rows = [
+        {"prompt": f"{n}", "max_tokens": 150, "logit_bias": {1: -100, 2: -100}} for n in range(4)
+    ]
+    tight, wide = (
+        Bench(zoo, protocol=protocol, gamma=3, cache_tokens=size) for size in (288, 2000)
+    )
+    assert [s.tokens for s in tight.run(rows)] == [s.tokens for s in wide.run(rows)]
+    sizes = [report.batch_size for report in tight.rounds]
+    assert sizes[0] == 4 and 1 in sizes and tight.rows_run() > wide.rows_run()
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_interleaved_prefixes_are_computed_once(zoo, batch_size):
+    prefixes = [f"{n}{LETTERS[:300]}" for n in range(4)]
+    bench = Bench(zoo, gamma=0, batch_size=batch_size, cache_tokens=3000, max_new_tokens=3)
+    finished = bench.run([prefixes[n % 4] + chr(65 + n) for n in range(16)])
+    read = [(*s.workers[0].prompt, *s.tokens[:-1]) for s in finished]
+    assert bench.rows_run() == len({text[:end] for text in read for end in range(1, len(text) + 1)})
+    assert max(report.batch_size for report in bench.rounds) == batch_size
+
+
+def test_a_sample_too_large_for_the_cache_fails_alone(world, zoo):
+    job = zoo.job | {"prompt": ["a", LETTERS[:200], LETTERS[:100], "b"], "cache_tokens": 128}
+    job |= {"logit_bias": {1: -100, 2: -100}, "max_new_tokens": 20}
+    run, whole = world.run(**job), world.run(**job | {"cache_tokens": None})
+    assert [row["finish_reason"] for row in run.rows] == ["length", "error", "error", "length"]
+    assert "--cache-tokens" in run.rows[1]["error"]
+    assert 0 < len(run.tokens[2]) < 20 and run.tokens[2] == whole.tokens[2][: len(run.tokens[2])]
+    path = run.folder / "generations.jsonl"
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[::3]))
+    again = world.run(**job | {"cache_tokens": None}, out=run.folder)
+    assert again.rows == whole.rows
+    assert sorted(again.table("sequences")["index"]) == [0, 1, 2, 3]
+    assert len(again.table("positions")["token"]) == 80
+
+
+def test_a_cancelled_engine_starts_clean(zoo):
+    bench = Bench(zoo, costs=MEMORY_BOUND, batch_size=2, cache_tokens=256, seed=5)
+    for steps in (1, 2, 5):
+        bench.add(PROMPTS)
+        for _ in range(steps):
+            bench.engine.step()
+        bench.engine.cancel()
+        (sequence,) = bench.run([{"prompt": PROMPTS[3], "max_tokens": LONGEST}])
+        assert sequence.tokens == truth(tuple(zoo.workers), PROMPTS[3], 0, 0)
+
+
+def sources(sequences):
+    return {p.guess_source for s in sequences for p in s.positions if p.is_accepted}
+
+
+def test_the_policy_scouts_when_the_slow_worker_has_rows_to_spare(zoo):
+    bench = Bench(zoo, costs=MEMORY_BOUND, batch_size=1, max_new_tokens=40)
+    finished = bench.run(zoo.prompts)
+    assert {tuple(report.plan.workers) for report in bench.rounds} == {(0,), (1,)}
+    assert {"draft", "worker"} <= sources(finished)
+    slow_rounds = sum(report.plan.workers == [1] for report in bench.rounds)
+    assert slow_rounds < 0.7 * sum(len(sequence.tokens) for sequence in finished)
+
+
+def test_the_policy_does_not_draft_when_every_row_costs(zoo):
+    bench = Bench(zoo, costs=ARITHMETIC_BOUND, max_new_tokens=20, samples=4)
+    bench.run(zoo.prompts)
+    assert {depth for report in bench.rounds for depth in report.plan.depths.values()} == {0}
+    assert {tuple(report.plan.workers) for report in bench.rounds} == {(0, 1)}
+
+
+def test_the_policy_takes_repeats_over_a_dear_draft(zoo):
+    bench = Bench(zoo, costs=DEAR_DRAFT, batch_size=1, max_new_tokens=60, logit_bias={70: 50})
+    finished = bench.run(["a"])
+    assert sources(finished) == {"ngram"} and len(bench.rounds) < 15
+
+
+def test_the_policy_gives_up_a_draft_that_is_wrong(zoo, tmp_path):
+    def drafted_share(draft):
+        costs = [(0.03, 0.001), (0.05, 0.001), (0.05, 0.001)]
+        bench = Bench(zoo, costs=costs, draft=draft, batch_size=1, max_new_tokens=60, temperature=0)
+        late = [p for s in bench.run(zoo.prompts * 2)[5:] for p in s.positions]
+        return sum(position.guess_source == "draft" for position in late) / len(late)
+
+    wrong = tiny.save(tmp_path, tiny.build(seed=9))
+    assert drafted_share(wrong) < 0.15 < 0.3 < drafted_share(zoo.workers[0])

@@ -165,6 +165,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     options.skip = []
+    SCRATCH.mkdir(exist_ok=True)
     for case in options.cases:
         cases[case](options)
 

@@ -5,7 +5,7 @@ import random
 import torch
 
 from specfed_mpi.models.choice import Choice
-from specfed_mpi.models.loading import LocalModel
+from specfed_mpi.models.loading import LocalModel, use_threads
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
 
@@ -15,6 +15,7 @@ def card_of(name):
 
 
 def load(name, blocks=40, route=None, **options):
+    use_threads(2)  # a job in this process may have left one
     model = LocalModel(Choice(name, **options))
     model._route = route or model._route
     model.fetch()

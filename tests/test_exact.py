@@ -54,7 +54,7 @@ def test_output_equals_the_oracle(mpi_world, zoo, sampling):
         {"draft": "none"},
         {"reach": 1e6, "cap": 1000},
         {"cache_tokens": 130, "gamma": 2},
-        {"threads": 1},
+        {"threads": 2},  # with which even tiny workers take turns
     ],
     ids=str,
 )
@@ -111,12 +111,12 @@ def test_eight_workers_of_mixed_families(world, zoo, tmp_path):
 
 
 @pytest.mark.real_models
-def test_small_real_models(world):
+def test_small_real_models(mpi_world):
     family = "HuggingFaceTB/SmolLM2-"
     workers = [family + "135M-Instruct", family + "360M-Instruct"]
     prompts = ["What is the capital of France?", "Translate to German: The house is old."]
     for temperature in (0, 1):
-        run = world.run(
+        run = mpi_world.run(
             workers=workers,
             draft=workers[0],
             prompt=prompts,

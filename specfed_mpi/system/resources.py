@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _WORKING_BYTES = 300 * 2**20  # per model: activations and compiled kernels
 _CACHE_SHARE = 0.7  # of the memory that the weights leave
+_TOY_BYTES = 2**24  # of weights
 _CHUNK_COPIES = 5  # that filters and noise make of the logits
 _DISTRIBUTION_BYTES = 2**29  # on the server, under the paper's protocols
 _THREAD_ADDRESSES = 2**27  # stacks and allocator arenas, in torch's pool and in numba's
@@ -113,9 +114,11 @@ def _cache_tokens(
     return min(tokens)
 
 
-def _batch_size(settings: Settings, threads: list[int], has_gpu: bool) -> int:
+def _batch_size(settings: Settings, threads: list[int], has_gpu: bool, are_toys: bool) -> int:
     if settings.batch_size != "auto":
         return settings.batch_size
+    if are_toys:  # a round's fixed cost is all that there is to spread
+        return 256
     # Enough rows for the products to be bound by arithmetic; more would only take memory.
     return 128 if has_gpu else min(max(4 * max(threads), 32), 128)
 
@@ -128,7 +131,12 @@ def share_out(
     vocabulary_size: int = 0,
 ) -> Resources:
     threads = [settings.threads or _threads(machine, machines) for machine in machines]
-    batch_size = _batch_size(settings, threads, any(f and f.gpu for f in footprints))
+    turns = _turns(machines, footprints)
+    are_toys = all(not f or f.weight_bytes < _TOY_BYTES for f in footprints)
+    if are_toys and not settings.threads:  # their passes are mostly Python, which needs no turns
+        threads = [max(count // max(map(len, turns)), 1) for count in threads]
+        turns = [[worker] for group in turns for worker in group]
+    batch_size = _batch_size(settings, threads, any(f and f.gpu for f in footprints), are_toys)
     sequence_bytes = (settings.longest_draft + 1) * 4 * vocabulary_size  # of a round's logits
     server_bytes = 0
     if not settings.is_exact:  # the server holds the draft's distributions, and maybe the workers'
@@ -151,4 +159,4 @@ def share_out(
     blocks = min(
         blocks_for(settings.cache_tokens or affordable), (batch_size + 1) * blocks_for(context)
     )
-    return Resources(_turns(machines, footprints), threads, max(blocks, 1), batch_size)
+    return Resources(turns, threads, max(blocks, 1), batch_size)

@@ -59,7 +59,7 @@ def verify_seconds(options, name, context=128):
     footprint, view = model.fetch(), Vocabulary([model.card]).worker_view(0)
     runner, ids = model.load(view, blocks=8), torch.from_numpy(view.ids).to(model.device)
     runner.cache.admit(0, list(range(2, 2 + context)))
-    race = Race(Wire(2, len(ids)), 10, 32, uses_triton=options.mode != "plain")
+    race = Race(Wire(2, len(ids)), 10, 32, view.ids, uses_triton=options.mode != "plain")
     places = [Place(0, 0, 0, position) for position in range(5)]
 
     def verify():

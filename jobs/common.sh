@@ -15,6 +15,11 @@ from mpi4py import MPI
 print('pmix' if 'Open MPI' in MPI.Get_library_version() else 'pmi2')"
 }
 
+# Becomes a step that runs a module on every rank.
+on_ranks() {
+    exec srun --mpi="${SLURM_MPI_TYPE:-$(mpi_plugin)}" --kill-on-bad-exit=1 "$PYTHON" -m "$@"
+}
+
 # Slurm warns this shell ahead of the time limit, and the shell tells the ranks.
 warned=0
 trap 'warned=1; scancel --signal=USR1 "$(this_job)" || true' USR1
@@ -26,8 +31,7 @@ run_or_requeue() {
     # MPICH names its shared memory by job and step, and hangs on what a killed attempt left there.
     # Empty steps give each attempt a step number of its own.
     for _ in $(seq "${SLURM_RESTART_COUNT:-0}"); do srun --mpi=none true; done
-    srun --mpi="${SLURM_MPI_TYPE:-$(mpi_plugin)}" --kill-on-bad-exit=1 \
-        "$PYTHON" -m specfed_mpi.run "$@" &
+    on_ranks specfed_mpi.run "$@" &
     local step=$!
     while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done  # a trap interrupts wait
     wait "$step" || code=$?

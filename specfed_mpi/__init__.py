@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from specfed_mpi.api import Ensemble, Sample
+    from specfed_mpi.api import Ensemble, Sample, Score
 
 __version__ = "0.1.0"
-__all__ = ["Ensemble", "Sample"]
+__all__ = ["Ensemble", "Sample", "Score"]
 
 
 def __getattr__(name: str) -> Any:

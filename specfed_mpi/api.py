@@ -10,7 +10,7 @@ from specfed_mpi.library import arguments
 from specfed_mpi.system.launch import launched_ranks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sample:
     """A row of generations.jsonl."""
 
@@ -23,8 +23,22 @@ class Sample:
     reference: Any = None
     id: Any = None
     error: str | None = None
+    worker_prompts: list[Any] | None = field(default=None, repr=False)
     logprobs: list[dict[str, Any]] | None = field(default=None, repr=False)
     request: dict[str, Any] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(Sample):
+    """A scored text, or the likeliest of some choices."""
+
+    logprob: float | None = None
+    worker_logprobs: list[float | None] | None = None
+    is_greedy: bool | None = None
+    windows: int | None = field(default=None, repr=False)
+    choices: list[str] | None = field(default=None, repr=False)
+    choice_logprobs: list[float | None] | None = None
+    choice_worker_logprobs: list[list[float | None]] | None = field(default=None, repr=False)
 
 
 class _Ranks(Protocol):
@@ -66,12 +80,28 @@ class Ensemble:
         prompts: a list of what a row of a .jsonl file may be; one text; or the Path of a file.
         settings: for sampling and for reading prompts; `out` also records a run's folder.
         """
-        rows, given = arguments.for_call(self._given, prompts, settings)
-        samples = [Sample(**row) for row in self._call("generate", rows, given, "seed" in settings)]
-        if errors := [sample.error for sample in samples if sample.error]:
-            message = f"{len(errors)} of {len(samples)} samples were not run. {errors[0]}"
-            warnings.warn(message, stacklevel=2)
-        return samples
+        call = arguments.for_generate(self._given, prompts, settings)
+        return [Sample(**row) for row in self._rows(call, counts_on="seed" not in settings)]
+
+    def score(self, items: Any = None, **settings: Any) -> list[Score]:
+        """The log-likelihood of each text, under the ensemble and under each worker.
+
+        items: (prompt, text) pairs, or plain texts; or rows or a Path, with `reference_field` or
+        `choices_field`.
+        """
+        call = arguments.for_score(self._given, items, settings)
+        return [Score(**row) for row in self._rows(call, counts_on=False)]
+
+    def tokenizers(self) -> list[tuple[Any, int]]:
+        """Each worker's tokenizer, and its context in tokens."""
+        return list(self._call("tokenizers"))
+
+    def _rows(self, call: arguments.Call, counts_on: bool) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = self._call("run", *call, counts_on)
+        if errors := [row["error"] for row in rows if "error" in row]:
+            message = f"{len(errors)} of {len(rows)} samples were not run. {errors[0]}"
+            warnings.warn(message, stacklevel=3)
+        return rows
 
     def close(self) -> None:
         """Frees the models' memory."""

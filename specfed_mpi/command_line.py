@@ -11,7 +11,7 @@ from typing import Any, NoReturn, get_origin
 from pydantic import ValidationError
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.settings import Settings, first_problem, flag, group_of
+from specfed_mpi.settings import PER_WORKER_SETTINGS, Settings, first_problem, flag, group_of
 
 # A flag from one of these groups replaces the config file's choice for the whole group.
 _ALTERNATIVES = [
@@ -28,7 +28,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _is_list(name: str) -> bool:
-    return get_origin(Settings.model_fields[name].annotation) is list
+    return name in PER_WORKER_SETTINGS or get_origin(Settings.model_fields[name].annotation) is list
 
 
 def build_parser(program: str, description: str) -> Parser:

@@ -14,8 +14,7 @@ from specfed_mpi.records.manifest import (
 )
 
 
-def _finished_shards(parent: Path) -> list[tuple[Path, Manifest]]:
-    found = folders.shard_folders(parent)
+def _finished_shards(parent: Path, found: dict[int, Path]) -> list[tuple[Path, Manifest]]:
     manifests = {number: m for number, path in found.items() if (m := read_manifest(path))}
     if not manifests:
         raise InputError(f"{parent} holds no shard-I folders of a run.")
@@ -45,10 +44,8 @@ def _finished_shards(parent: Path) -> list[tuple[Path, Manifest]]:
     return [(found[number], manifests[number]) for number in range(count)]
 
 
-def merge(parent: Path) -> None:
-    shards = _finished_shards(parent)
-    if (earlier := read_manifest(parent)) and "shards" not in earlier:
-        raise InputError(f"{parent} holds a run of its own, which a merge would overwrite.")
+def _join(target: Path, shards: list[tuple[Path, Manifest]]) -> int:
+    """Returns the number of samples."""
     first = shards[0][1]
     manifest: Manifest = first | {
         "settings": first["settings"] | {"shard": None},
@@ -58,17 +55,30 @@ def merge(parent: Path) -> None:
     for path, shard in shards:
         sources.append((path, len(manifest["attempts"])))
         manifest["attempts"] += shard["attempts"]
-    with folders.claimed(parent, may_hold_shards=True), folders.writing(parent):
+    with folders.claimed(target, may_hold_shards=True), folders.writing(target):
         for path, _ in shards:
             with folders.claimed(path):  # one at a time, as each lock is an open file
                 pass
-        folders.begin(parent, manifest)
-        summary = folders.finish(parent, manifest, sources)
+        folders.begin(target, manifest)
+        summary = folders.finish(target, manifest, sources)
         if any(read_manifest(path) != shard for path, shard in shards):
-            folders.begin(parent, manifest)  # so that it does not pass for finished
-            raise InputError(f"A shard in {parent} was started during the merge. Merge again.")
-    samples = sum(summary["finish_reasons"].values())
-    print(f"Merged {len(shards)} shards, {samples} samples, into {parent}")
+            folders.begin(target, manifest)  # so that it does not pass for finished
+            raise InputError(f"A shard of {target} was started during the merge. Merge again.")
+    return sum(summary["finish_reasons"].values())
+
+
+def merge(parent: Path) -> None:
+    found = folders.shard_folders(parent)
+    runs = {parent: _finished_shards(parent, found)}
+    for rank in range(1, len(runs[parent][0][1]["workers"]) + 1):
+        members = {number: folders.member_folder(path, rank) for number, path in found.items()}
+        if any(map(read_manifest, members.values())):
+            target = folders.member_folder(parent, rank)
+            runs[target] = _finished_shards(target, members)
+    if (earlier := read_manifest(parent)) and "shards" not in earlier:
+        raise InputError(f"{parent} holds a run of its own, which a merge would overwrite.")
+    for target, shards in runs.items():
+        print(f"Merged {len(shards)} shards, {_join(target, shards)} samples, into {target}")
 
 
 def main() -> None:

@@ -30,15 +30,17 @@ MAX_LOGPROBS = 256
 
 # Settings that cannot change a token, so a resumed run or another shard may differ in them.
 SPEED_SETTINGS = {
-    "batch_size", "cache_tokens", "device", "gpu_mode", "threads", "timeout", "allow_pickle"
+    "batch_size", "cache_tokens", "device", "gpu_mode", "threads", "timeout", "allow_pickle",
+    "with_members",
 }  # fmt: skip
 EXACT_SPEED_SETTINGS = {"draft", "gamma", "reach", "cap"}
 # What a row or a call may set for itself, and other spellings of that.
 REQUEST_SETTINGS = (
     "temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "stop", "samples",
     "logprobs", "weights", "repetition_penalty", "presence_penalty", "frequency_penalty",
-    "logit_bias", "tools", "chat_template_kwargs",
+    "logit_bias", "tools", "chat_template_kwargs", "combine",
 )  # fmt: skip
+PER_WORKER_SETTINGS = ("template", "template_file", "system")
 SPELLINGS = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
@@ -69,6 +71,7 @@ def _template_arguments(value: dict[str, Any]) -> dict[str, Any]:
 
 
 Nested = BeforeValidator(_from_json)
+PerWorker = str | list[str]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = dict[Annotated[str, Field(pattern=r"^\d+$")], Annotated[float, Field(ge=-100, le=100)]]
 Positive = Annotated[int, Field(ge=1)]
@@ -87,8 +90,14 @@ class Settings(BaseModel):
         DEFAULT_WORKERS, "models", "MODEL", "hub names or folders, one per rank from 1; "
         "NAME@REVISION pins a hub model (default: SmolLM2-360M-Instruct, SmolLM2-1.7B-Instruct)",
     )  # fmt: skip
-    weights: list[Annotated[float, Field(ge=0)]] = option(
-        [], "models", "W", "one per worker; normalised (default: equal)"
+    weights: list[float] = option(
+        [], "models", "W", "one per worker; scaled to sum to 1 (default: equal)"
+    )
+    combine: Literal["mean", "product"] = option(
+        "mean",
+        "models",
+        "mean|product",
+        "of the distributions; a product's weights may be negative",
     )
     draft: str = option(
         "", "models", "MODEL", "the draft model, or none (default: SmolLM2-135M-Instruct "
@@ -115,11 +124,16 @@ class Settings(BaseModel):
     id_field: str | None = option(
         None, "prompts", "NAME", "a column to copy to the output as id (default: id or custom_id)"
     )
-    template: str = option(
-        "{prompt}", "prompts", "TEXT", "wraps each prompt; {column} is filled, {{word}} is not"
+    template: PerWorker = option(
+        "{prompt}",
+        "prompts",
+        "TEXT",
+        "wraps each prompt, and fills {column}; one, or one per worker",
     )
-    template_file: str | None = option(None, "prompts", "FILE", "a template of several lines")
-    system: str | None = option(None, "prompts", "TEXT", "a system message for every prompt")
+    template_file: PerWorker | None = option(None, "prompts", "FILE", "the same, of several lines")
+    system: PerWorker | None = option(
+        None, "prompts", "TEXT", "a system message for every prompt; one, or one per worker"
+    )
     reference_field: str | None = option(None, "prompts", "NAME", "the expected answer's column")
     references: str | None = option(None, "prompts", "FILE", "expected answers, one per prompt")
     encoding: str = option(
@@ -187,6 +201,17 @@ class Settings(BaseModel):
     )
     seed: Seed = option(0, "sampling", "N", "fixes every random draw")
 
+    score: bool = option(
+        False, "scoring", "", "score each reference as its prompt's continuation; with no "
+        "references, each prompt as a text",
+    )  # fmt: skip
+    choices_field: str | None = option(
+        None, "scoring", "NAME", "score each choice in this column, and answer with the likeliest"
+    )
+    with_members: bool = option(
+        False, "scoring", "", "also run each worker alone, in OUT/member-RANK, for the report"
+    )
+
     protocol: str = option(
         "exact", "protocol", "NAME", "exact, renormalize, redistribute, dense, or file.py:Class"
     )
@@ -243,6 +268,10 @@ class Settings(BaseModel):
         return self.protocol == "exact"
 
     @property
+    def is_scoring(self) -> bool:
+        return self.score or self.choices_field is not None
+
+    @property
     def is_custom(self) -> bool:
         return self.protocol not in PROTOCOLS
 
@@ -276,6 +305,7 @@ class Settings(BaseModel):
         self._complete_protocol()
         self._complete_models()
         self._check_prompts()
+        self._check_scoring()
         return self
 
     def _refuse(self, names: list[str], reason: str) -> None:
@@ -315,7 +345,17 @@ class Settings(BaseModel):
 
     def _complete_models(self) -> None:
         count = len(self.workers)
-        self.weights = normalised(self.weights or [1.0] * count, count, "--weights")
+        self.weights = normalised(self.weights or [1.0] * count, count, self.combine, "--weights")
+        if self.combine == "product" and not self.is_exact:
+            raise InputError(f"--combine product needs --protocol exact, not {self.protocol}.")
+        for name in PER_WORKER_SETTINGS:
+            if isinstance(values := getattr(self, name), list):
+                if len(values) not in (1, count):
+                    raise InputError(
+                        f"{flag(name)} has {len(values)} values. Give 1, or {count}: one per "
+                        "worker. Quote a text that has spaces."
+                    )
+                setattr(self, name, values if len(set(values)) > 1 else values[0])
         self.draft = self.draft or (DEFAULT_DRAFT if self.workers == DEFAULT_WORKERS else "none")
         if self.draft == "none" and not self.is_exact and (self.gamma or self.audit_k):
             raise InputError(
@@ -340,11 +380,21 @@ class Settings(BaseModel):
         if self.gpu_mode != "plain" and not any("cuda" in device for device in self.device):
             raise InputError(f"--gpu-mode {self.gpu_mode} needs --device cuda on some rank.")
 
+    def _check_scoring(self) -> None:
+        if self.with_members and self.audit_k:
+            raise InputError("--with-members and --audit-k exclude each other.")
+        if self.score and self.choices_field:
+            raise InputError("--score and --choices-field exclude each other.")
+        if self.is_scoring:
+            self._refuse(generation_settings(), "has no effect on scoring.")
+            if not self.is_exact:
+                raise InputError(f"Scoring is always exact. Drop --protocol {self.protocol}.")
+
     def _check_prompts(self) -> None:
         if sum(map(bool, (self.prompts, self.prompt, self.dataset))) > 1:
             raise InputError("Give only one of --prompts, --prompt and --dataset.")
         for name in ("prompts", "dataset", "references", "template_file", "out"):
-            if getattr(self, name) == "":  # usually an unset shell variable
+            if "" in listed(getattr(self, name)):  # usually an unset shell variable
                 raise InputError(f"{flag(name)} is empty.")
         if not self.dataset:
             self._refuse(["subset", "split"], "needs --dataset.")
@@ -352,7 +402,7 @@ class Settings(BaseModel):
             self._refuse(["format"], "needs --prompts.")
         if self.template_file:
             self._refuse(["template"], "and --template-file exclude each other.")
-        if r"\n" in self.template:
+        if any(r"\n" in template for template in listed(self.template)):
             raise InputError(
                 r"--template holds \n, which would reach the models as a backslash and an n. "
                 "Write the template in a file and pass --template-file."
@@ -374,12 +424,29 @@ def _words(annotation: Any) -> list[str]:
     return [word for part in get_args(annotation) for word in _words(part)]
 
 
-def normalised(weights: list[float], workers: int, name: str) -> list[float]:
+def generation_settings() -> list[str]:
+    sampling = (name for name in Settings.model_fields if group_of(name) == "sampling")
+    return [name for name in sampling if name not in ("logprobs", "temperature_on")]
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def for_worker(value: PerWorker | None, worker: int) -> str | None:
+    return value[worker] if isinstance(value, list) else value
+
+
+def normalised(weights: list[float], workers: int, combine: str, name: str) -> list[float]:
     if len(weights) != workers:
         raise InputError(f"{name} has {len(weights)} values for {workers} workers.")
-    if not max(weights):
+    if min(weights) < 0 and combine != "product":
+        raise InputError(f"{name} has a negative value, which needs --combine product.")
+    if not any(weights):
         raise InputError(f"{name} are all zero. At least one must be positive.")
-    weights = [weight / max(weights) for weight in weights]
+    weights = [weight / max(map(abs, weights)) for weight in weights]
+    if sum(weights) < 1e-9:
+        raise InputError(f"{name} must have a positive sum, since they are scaled to sum to 1.")
     return [weight / sum(weights) for weight in weights]
 
 

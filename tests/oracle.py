@@ -107,6 +107,27 @@ def generate(
     return tokens
 
 
+def product(workers, prompts, continuation, weights, temperature=1.0, **options):
+    """The normalised logarithms of Π pᵢ^wᵢ. prompts: by worker. The first worker alone filters."""
+    filters = {name: options.pop(name, None) for name in ("top_k", "top_p", "min_p")}
+    read = [
+        (w, p, weight) for w, p, weight in zip(workers, prompts, weights, strict=True) if weight
+    ]
+    each = np.log([distribution(w, p, continuation, **options) for w, p, _ in read])
+    total = np.array([weight for *_, weight in read]) @ each / sum(weights)
+    total[~support(torch.tensor(each[0]), temperature or 1, **filters).numpy()] = -np.inf
+    return total - np.logaddexp.reduce(total)
+
+
+def generate_product(workers, prompts, index, sample=0, *, limit, weights, ends=(1,), **options):
+    tokens, temperature = [], options.get("temperature", 1.0)
+    while len(tokens) < limit and not (tokens and tokens[-1] in ends):
+        logs = product(workers, prompts, tokens, weights, **options)
+        race = np.log(noise(0, index, sample, len(tokens), range(len(logs))))
+        tokens.append(int(np.argmax(logs - temperature * race)))
+    return tokens
+
+
 def logprobs(workers, prompt, tokens, weights=None):
     """The ensemble's [positions, V], and the workers' [workers, positions, V]."""
     each = [[distribution(w, prompt, tokens[:n]) for n in range(len(tokens))] for w in workers]

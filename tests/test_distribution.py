@@ -70,6 +70,27 @@ def test_exact_follows_the_ensemble(world, job, place, filters):
     assert p_value(run, joint(job["workers"], "dense", 0.6, not on_models, **filters)) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("weights", "filters"), [([0.7, 0.3], {}), ([1.5, -0.5], {}), ([1.5, -0.5], {"min_p": 0.1})]
+)
+def test_exact_follows_the_product(world, job, weights, filters):
+    def chances(prefix=()):
+        if len(prefix) == LENGTH or prefix[-1:] == (1,):
+            return {prefix: 1.0}
+        p = np.exp(
+            oracle.product(job["workers"], [PROMPT] * 2, prefix, weights, 1.4, **filters) / 1.4
+        )
+        return {
+            tokens: chance * p[token] / p.sum()
+            for token in np.flatnonzero(p).tolist()
+            for tokens, chance in chances((*prefix, token)).items()
+        }
+
+    run = world.run(**job | {"weights": weights}, **filters, combine="product", temperature=1.4)
+    assert p_value(run, chances()) > 1e-3
+    assert p_value(run, joint(job["workers"], "dense", 1.4, False, **filters)) < 1e-6
+
+
 @pytest.mark.parametrize("filters", [{}, {"top_k": 6, "top_p": 0.95}], ids=["", "filters"])
 @pytest.mark.parametrize("protocol", ["dense", "renormalize", "redistribute"])
 def test_the_papers_protocols_follow_their_estimate(world, job, protocol, filters):

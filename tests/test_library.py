@@ -70,7 +70,7 @@ def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
         for prompts, keywords, message in [
             (["a"], {"temperature": -1}, "temperature"),
             (["a"], {"response_format": {"type": "json_object"}}, "response_format"),
-            (["a"], {"workers": ["x"]}, "Give it to Ensemble"),
+            (["a"], {"workers": ["x"]}, "give it to Ensemble"),
             (["a"], {"logit_bias": {999: 1}}, "token 999"),
             (["a", {"other": 1}], {}, r"prompts\[1\]"),
             ([object()], {}, "is not text"),
@@ -83,6 +83,16 @@ def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
             ensemble.generate("a", **ENDLESS)
         with pytest.warns(UserWarning, match="1 of 2 samples .* empty"):
             assert ensemble.generate(["a", " "])[0].token_ids == truth(zoo, "a", 8)
+
+        pair, conversation, text = ensemble.score([("a", " the fox"), (turns, "b"), "the dog"])
+        mixed, each = oracle.logprobs(zoo.workers, "a", pair.token_ids)
+        chosen = range(len(mixed)), pair.token_ids
+        assert [pair.logprob, *pair.worker_logprobs] == pytest.approx(
+            [one[chosen].sum() for one in (mixed, *each)], abs=1e-3
+        )
+        assert (conversation.prompt, text.text, pair.is_greedy) == (turns, "the dog", False)
+        (best,) = ensemble.score([{"prompt": "a", "c": [" the fox", "b"]}], choices_field="c")
+        assert best.choice_logprobs[0] == pytest.approx(pair.logprob, abs=1e-5)
 
         monkeypatch.chdir(tmp_path)
         recorded = ensemble.generate(["a", "b"], out="run")

@@ -12,7 +12,7 @@ from specfed_mpi.errors import JobEnd
 from specfed_mpi.protocols.audit import audit
 from specfed_mpi.protocols.compression import Scheme, epsilon_of
 from specfed_mpi.protocols.exact import ASKS, Race, scores_of, winner
-from specfed_mpi.protocols.likelihoods import Inquiry, Likelihoods, look_up
+from specfed_mpi.protocols.likelihoods import Likelihoods, MeanInquiry, look_up
 from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, uniform
 from specfed_mpi.protocols.paper import Uplink, verify
 from specfed_mpi.protocols.sampling import probabilities
@@ -20,7 +20,7 @@ from specfed_mpi.protocols.types import Draws, Place, Sampling, Terms
 from specfed_mpi.transport.wire import Wire
 
 seeds = st.integers(0, 2**31)
-WIRE = Wire(2, 2**17)
+WIRE, IDS = Wire(2, 2**17), 2 * np.arange(1000)
 
 
 def draws_of(logits, sampling, seed=0):
@@ -60,8 +60,8 @@ def test_no_filter_hides_a_bad_logit(value, column, sampling):
     logits[1, column] = value
     logits = torch.nn.functional.pad(logits, (0, 300))  # so that the last ask takes torch's route
     for half, width in [
-        (Race(WIRE, 10, 4), 1),
-        (Race(WIRE, 10, 4), ASKS),
+        (Race(WIRE, 10, 4, IDS), 1),
+        (Race(WIRE, 10, 4, IDS), ASKS),
         (Uplink(Scheme("dense"), 350, 350, "float32"), 1),
     ]:
         with pytest.raises(JobEnd, match="NaN or infinite"):
@@ -80,7 +80,7 @@ def test_the_cpu_kernel_sends_the_best_of_all_scores(seed, temperature, spread, 
     logits = spread * torch.randn(3, 1000, generator=torch.Generator().manual_seed(seed))
     draws = draws_of(logits, Sampling(temperature, top_k=top_k), seed)
     for answer, scores in zip(
-        sent(Race(WIRE, reach, cap), draws, 1), scores_of(draws), strict=True
+        sent(Race(WIRE, reach, cap, IDS), draws, 1), scores_of(draws), strict=True
     ):
         best = scores.sort(descending=True).values
         count = min(
@@ -102,7 +102,7 @@ def test_likelihoods_are_those_of_the_whole_distributions(seed, workers, size, t
     logits[0, 0] = -torch.inf
     weights = random.choice([0, 1, 3], workers) + np.eye(workers)[-1]
     weights, token, ids = weights / weights.sum(), random.integers(1, size), np.arange(size)
-    inquiry = Inquiry(tuple(weights), token, top)
+    inquiry = MeanInquiry(tuple(weights), token, top)
     while not isinstance(found := inquiry.advance(), Likelihoods):
         inquiry.hear({n.worker: look_up(logits[n.worker, None], ids, [n])[0] for n in found})
     each = logits.double().softmax(-1).numpy()
@@ -159,7 +159,7 @@ def test_a_decision_is_always_the_argmax(seed, workers, size, reach, cap):
     )
     scores[:, random.integers(size)] += 0.125
     weights = random.choice([0, 0.25, 1], workers) + np.eye(workers)[0]
-    draws, race = draws_of(scores.log(), Sampling(temperature=0)), Race(WIRE, reach, cap)
+    draws, race = draws_of(scores.log(), Sampling(temperature=0)), Race(WIRE, reach, cap, IDS)
     terms = Terms(draws.sampling, tuple(weights.tolist()))
     truth = 2 * np.argmax(
         sum(w * p.double().numpy() for w, p in zip(weights, scores_of(draws), strict=True))

@@ -32,7 +32,7 @@ def runs(world, zoo, tmp_path_factory):
     job = zoo.job | {"prompt": None, "prompts": path, "reference_field": "ref"}
     custom = f"{ROOT}/jobs/top_p.py:TopP"
     return [
-        world.run(**job, protocol=custom, audit_k=[3, "10%", "100%"]).folder,
+        world.run(**job, protocol=custom, audit_k=[3, "10%", "100%"], logprobs=1).folder,
         world.run(**job, gamma=3, stop="$\\bad{$").folder,
         world.run(**job, protocol="redistribute", uplink_k=8).folder,
     ]
@@ -79,7 +79,7 @@ def test_the_page_is_whole_and_keeps_text_as_text(runs, tmp_path):
     assert MARKUP in page.text and "script" not in {tag for tag, _ in page.tags}
     assert report.load_run(runs[1]).generations["text"][2] in page.text
     assert {"drafted", "corrected"} <= {
-        attributes.get("class") for _, attributes in page.tags[-200:]
+        attributes.get("class") for _, attributes in page.tags[-400:]
     }
     images = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
     assert all(source.startswith("data:") for source in images)
@@ -203,7 +203,7 @@ def test_right_or_wrong_scores_claim_no_more_than_they_show(runs, tmp_path):
             for number, right in enumerate(rights)
         ]
         rows = report.quality_table(report.load_runs(folders), ["number"])
-        return [row for _, row in rows.iterrows()]
+        return [row for _, row in rows.iterrows() if row["metric"] == "number"]
 
     none, four, six, same = table(0, 4, 6, 0)
     # Wilson's bounds by hand, with z² = 3.8415; McNemar's p is twice 2⁻ⁿ for n wins and no loss.

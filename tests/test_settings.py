@@ -13,7 +13,7 @@ def parse(line):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--weights 1 -1", "--weights -1: should be greater"),
+        ("--weights 1 -1", "needs --combine product"),
         ("--weights 0 0", "all zero"),
         ("--weights 1 nan", "finite"),
         ("--gpu-mode graphs", "needs --device cuda"),
@@ -41,6 +41,11 @@ def parse(line):
         ("--chat-template-kwargs enable_thinking=false", "should be JSON"),
         ('--chat-template-kwargs {"truncation":true}', "truncation is not an argument"),
         ('--logit-bias {"the":5}', "--logit-bias the"),
+        ("--combine product --weights 1 -1", "positive sum"),
+        ("--combine product --protocol dense", "needs --protocol exact"),
+        ("--system a b c", "one per worker"),
+        ("--score --temperature 0", "no effect on scoring"),
+        ("--score --protocol dense", "always exact"),
         ("--config missing.toml", "missing.toml"),
     ],
 )

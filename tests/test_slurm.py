@@ -1,5 +1,6 @@
 """The shipped scripts under a real Slurm."""
 
+import json
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import harness_tasks
 import pytest
 from mpi_jobs import ROOT, Run, flags, wait_until
 
@@ -156,3 +158,13 @@ def test_the_study_as_an_array(slurm, zoo, tmp_path):
     assert len(run.rows) == 5, log
     assert run.rows[0]["prompt"].endswith("English: the fox\nGerman:")
     assert [case["k"] for case in run.summary["audit"][::2]] == [1, 3, 30, 300]
+
+
+def test_the_harness(slurm, zoo, tmp_path):
+    task, workers = harness_tasks.write(tmp_path)[0], "+".join(zoo.workers)
+    number = submit(
+        slurm, "jobs/harness.sbatch", "--tasks", task, "--model_args", f"workers={workers}"
+    )
+    log = drain(slurm)
+    (results,) = (slurm.folder / "runs" / number).rglob("results_*.json")
+    assert json.loads(results.read_text())["n-samples"]["pick"]["effective"] == 4, log

@@ -22,18 +22,21 @@ def test_rounds_and_questions_survive_the_wire(data, limit, workers):
     )
     admissions = st.builds(Admission, u16, mask, terms, u32, tokens, tokens)
     entries = st.builds(Entry, u16, mask, u32, u32, u16, tokens)
-    parts = st.lists(u16), st.lists(admissions), st.lists(entries), st.booleans()
+    asked = st.lists(st.builds(Question, u16, mask, u32, u32, tokens))
+    parts = st.lists(u16), st.lists(admissions), st.lists(entries), asked, st.booleans()
     message, codec = data.draw(st.builds(Round, *parts)), Wire(workers, limit)
     assert codec.decode_round(memoryview(codec.encode_round(message))) == message
-    questions = data.draw(st.lists(st.builds(Question, u16, mask, u32, u32, tokens)))
+    questions = data.draw(asked)
     encoded = codec.encode_questions(Operation.LOOK_UP, questions)
     assert codec.decode_questions(memoryview(encoded)) == questions
 
 
-@given(st.data(), id_limits, st.sampled_from([254, 255, 256, 70_000]))
+@given(st.data(), id_limits, st.sampled_from([253, 254, 255, 256, 70_000]))
 def test_candidates_survive_the_wire(data, limit, count):
     rows = data.draw(
-        st.lists(st.builds(Candidates, st.dictionaries(ids_below(limit), scores), scores))
+        st.lists(
+            st.builds(Candidates, st.dictionaries(ids_below(limit), scores), scores, st.none())
+        )
     )
     rows.append(Candidates(dict.fromkeys(range(min(count, limit)), 0.5), 0.0))
     codec = Wire(2, limit)

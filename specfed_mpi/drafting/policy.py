@@ -173,8 +173,8 @@ class AdaptivePolicy(Policy):
         views = sequence.workers
         for depth in range(max(len(view.answers) for view in views.values())):
             answers = {w: v.answers[depth] for w, v in views.items() if depth < len(v.answers)}
-            token, low, rivals = leader(sequence.request.terms, answers)
-            evidence = evidence_of("worker", low, max(rivals.values()))
+            token, lead = leader(sequence.request.terms, answers)
+            evidence = evidence_of("worker", lead)
             if depth < len(sequence.guesses):
                 guess = sequence.guesses[depth]
                 if guess.evidence[0] != "worker":

@@ -12,9 +12,10 @@ from specfed_mpi.drafting.policy import AdaptivePolicy, FixedPolicy, Policy
 from specfed_mpi.drafting.sources import DraftModel
 from specfed_mpi.engine.engine import Engine
 from specfed_mpi.engine.federation import Federation
-from specfed_mpi.engine.intake import Intake
+from specfed_mpi.engine.intake import Intake, Own
 from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.engine.scheduler import Scheduler
+from specfed_mpi.engine.scoring import ScoringEngine
 from specfed_mpi.engine.workers import Workers
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.loading import Footprint, LocalModel, use_threads
@@ -48,20 +49,25 @@ class Deployment:
         self.cards = dict(enumerate(cards)) | ({DRAFT: draft.card} if draft else {})
         self._wire = Wire(len(cards), max(card.head_size for card in cards))
         self._misfits = Misfits(cards[0].tokenizer, self._vocabulary.ids)
+        self.decoder = Decoder(cards[0].tokenizer)
         self._protocol: ServerHalf
         if settings.is_exact:
             assert settings.reach
             uses_triton = settings.gpu_mode != "plain"
-            self._protocol = Race(self._wire, settings.reach, settings.cap, uses_triton)
+            self._protocol = Race(
+                self._wire, settings.reach, settings.cap, self._vocabulary.ids, uses_triton
+            )
         else:
             self._protocol = Speculation(settings, self._vocabulary.ids, self._misfits)
+        size = len(self._vocabulary.ids)
+        self._workers = Workers(federation, self._wire, self._protocol.unpack, size)
 
     @property
     def leaves_gpus_idle(self) -> bool:
         return self.settings.device[0] == "auto" and torch.cuda.is_available()
 
-    def intake(self, settings: Settings, date: datetime) -> Intake:
-        return Intake(settings, self.cards, self._vocabulary, date, self.format_version)
+    def intake(self, settings: Settings, date: datetime, imposed: Own | None = None) -> Intake:
+        return Intake(settings, self.cards, self._vocabulary, date, self.format_version, imposed)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -130,11 +136,16 @@ class Deployment:
         policy: Policy = AdaptivePolicy(guesser)
         if settings.gamma != "auto":
             policy = FixedPolicy(guesser, settings.gamma, looks_beyond=bool(settings.audit_k))
-        return Engine(
-            partial(Scheduler, resources.batch_size, resources.blocks, settings.longest_draft),
-            policy,
-            Workers(self.federation, self._wire, self._protocol.unpack),
-            self._protocol,
-            self._vocabulary.end_tokens,
-            Decoder(self.cards[0].tokenizer),
+        scheduler = partial(
+            Scheduler, resources.batch_size, resources.blocks, settings.longest_draft
         )
+        return Engine(
+            scheduler, self._workers, policy, self._protocol, self._vocabulary, self.decoder
+        )
+
+    @cached_property
+    def scoring_engine(self) -> ScoringEngine:
+        """It shares the workers with `engine`, so only one of them may be at work."""
+        _ = self.engine
+        scheduler = partial(Scheduler, self.resources.batch_size, self.resources.blocks, 0)
+        return ScoringEngine(scheduler, self._workers, self._vocabulary.ids, self.decoder)

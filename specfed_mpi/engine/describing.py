@@ -21,7 +21,8 @@ def describe(settings: Settings, federation: Federation, choices: list[Choice]) 
     def describe_draft() -> None:
         from specfed_mpi.models.loading import LocalModel
 
-        if settings.draft != "none" and (settings.gamma or settings.audit_k):
+        drafts_at_all = (settings.gamma or settings.audit_k) and not settings.is_scoring
+        if settings.draft != "none" and drafts_at_all:
             drafts.append(LocalModel(choices[0]))
 
     cards = federation.call("describe", [(choice,) for choice in choices[1:]], describe_draft)

@@ -12,10 +12,11 @@ from specfed_mpi.models.card import Card
 from specfed_mpi.models.chat import PromptEncoder
 from specfed_mpi.models.text import Decoder
 from specfed_mpi.models.vocabulary import Vocabulary
-from specfed_mpi.prompts.conversations import Conversation
-from specfed_mpi.prompts.layout import Prompt
+from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.protocols.types import Penalties, Sampling, Terms
 from specfed_mpi.settings import REQUEST_SETTINGS, Settings
+
+Own = dict[str, Any]  # a request's settings
 
 
 class Intake:
@@ -26,9 +27,13 @@ class Intake:
         vocabulary: Vocabulary,
         date: datetime,
         format_version: int | None = None,
+        imposed: Own | None = None,
     ) -> None:
-        """cards: by worker, then the draft's. format_version: of the run being resumed."""
-        self._settings, self._vocabulary = settings, vocabulary
+        """cards: by worker, then the draft's. format_version: of the run being resumed.
+
+        imposed: settings that beat even a row's own.
+        """
+        self.settings, self.vocabulary, self._imposed = settings, vocabulary, imposed or {}
         self._defaults = {name: getattr(settings, name) for name in REQUEST_SETTINGS}
         is_careful = format_version != 1
         self.encoders = {
@@ -36,59 +41,85 @@ class Intake:
             for model, card in cards.items()
         }
         self._needs_everyone = bool(settings.audit_k) or format_version == 1
-        self._decoder = Decoder(cards[0].tokenizer)
+        self.decoder = Decoder(cards[0].tokenizer)
 
-    def _workers(self, own: dict[str, Any]) -> list[int]:
+    def own(self, prompt: Prompt) -> Own:
+        return self._defaults | prompt.settings | self._imposed
+
+    def workers(self, own: Own) -> list[int]:
         return [w for w, weight in enumerate(own["weights"]) if weight or self._needs_everyone]
 
     def render(self, prompt: Prompt) -> dict[str, str]:
-        """By worker's name. Refuses what is wrong with a prompt's shape or settings."""
-        own, conversation = self._defaults | prompt.settings, prompt.conversation(self._settings)
-        self._penalties(own)
-        encoders = (self.encoders[worker] for worker in self._workers(own))
-        return {encoder.card.name: encoder.render(conversation) for encoder in encoders}
+        """By worker's name and rank. Refuses what is wrong with a prompt's shape or settings."""
+        self.terms(prompt, own := self.own(prompt))
+        if prompt.token_ids:
+            return {}
+        return {
+            f"{self.encoders[w].card.name} (rank {w + 1})": self.encoders[w].render(
+                prompt.conversation(self.settings, w)
+            )
+            for w in self.workers(own)
+        }
 
-    def _penalties(self, own: dict[str, Any]) -> Penalties | None:
+    def _penalties(self, own: Own) -> Penalties | None:
         bias = {int(token): amount for token, amount in own["logit_bias"].items()}
-        if unknown := bias.keys() - self._vocabulary.members if bias else None:
+        if unknown := bias.keys() - self.vocabulary.members if bias else None:
             raise InputError(f"logit_bias names the token {min(unknown)}, which the workers lack.")
         kinds = (own[f"{kind}_penalty"] for kind in ("repetition", "presence", "frequency"))
         penalties = Penalties(next(kinds), next(kinds), next(kinds), tuple(sorted(bias.items())))
         return None if penalties == Penalties() else penalties
 
-    def _healed(
-        self, conversation: Conversation, workers: list[int]
-    ) -> tuple[dict[int, list[int]], str]:
-        """The continuation is common to all workers, so they heal a prompt alike or not at all."""
-        if self._settings.heal == "on":
-            found = {w: self.encoders[w].heal(conversation, self._decoder) for w in workers}
-            ends = {healed and healed[1] for healed in found.values()}
-            if len(ends) == 1 and (end := ends.pop()):
-                return {worker: healed[0] for worker, healed in found.items() if healed}, end
-        return {worker: self.encoders[worker].encode(conversation) for worker in workers}, ""
-
-    def _request(self, prompt: Prompt, samples: list[int], own: dict[str, Any]) -> Request:
-        if prompt.is_empty:
-            raise InputError("The prompt is empty.")
-        conversation = prompt.conversation(self._settings)
-        tokens, healed = self._healed(conversation, self._workers(own))
-        room = min(self.encoders[w].card.context - len(read) for w, read in tokens.items())
-        if draft := self.encoders.get(DRAFT):
-            with suppress(InputError):  # a prompt that the draft cannot read goes undrafted
-                alike = healed and draft.heal(conversation, self._decoder)
-                tokens[DRAFT] = alike[0] if alike else draft.encode(conversation)
-        on_models = self._settings.temperature_on == "models"
-        terms = Terms(
-            Sampling(own["temperature"], on_models, own["top_k"], own["top_p"], own["min_p"]),
+    def terms(self, prompt: Prompt, own: Own, healed: str = "") -> Terms:
+        is_product = own["combine"] == "product"
+        on_models = self.settings.temperature_on == "models" and not is_product  # the same there
+        filters = own["top_k"], own["top_p"], own["min_p"]
+        return Terms(
+            Sampling(own["temperature"], on_models, *filters, is_product),
             tuple(own["weights"]),
             own["seed"],
             0 if "seed" in prompt.settings else prompt.index,
             self._penalties(own),
             healed,
         )
+
+    def given_tokens(
+        self, prompt: Prompt, workers: list[int], spare: int = 1
+    ) -> dict[int, list[int]]:
+        given = prompt.token_ids or []
+        return {w: self.encoders[w].checked(given[w % len(given)], spare) for w in workers}
+
+    def _tokens(self, prompt: Prompt, workers: list[int]) -> tuple[dict[int, list[int]], str]:
+        """The continuation is common to all workers, so they heal a prompt alike or not at all."""
+        if prompt.token_ids:
+            return self.given_tokens(prompt, workers), ""
+        read = {worker: prompt.conversation(self.settings, worker) for worker in workers}
+        if self.settings.heal == "on":
+            found = {w: self.encoders[w].heal(read[w], self.decoder) for w in workers}
+            ends = {healed and healed[1] for healed in found.values()}
+            if len(ends) == 1 and (end := ends.pop()):
+                return {worker: healed[0] for worker, healed in found.items() if healed}, end
+        return {worker: self.encoders[worker].encode(read[worker]) for worker in workers}, ""
+
+    def _draft_tokens(self, prompt: Prompt, worker: int, is_healed: bool) -> list[int]:
+        """The draft reads what this worker reads, through its own template."""
+        draft, conversation = self.encoders[DRAFT], prompt.conversation(self.settings, worker)
+        if prompt.token_ids:
+            return draft.checked(prompt.token_ids[worker % len(prompt.token_ids)])
+        healed = is_healed and draft.heal(conversation, self.decoder)
+        return healed[0] if healed else draft.encode(conversation)
+
+    def _request(self, prompt: Prompt, samples: list[int], own: Own) -> Request:
+        if prompt.is_empty:
+            raise InputError("The prompt is empty.")
+        tokens, healed = self._tokens(prompt, self.workers(own))
+        room = min(self.encoders[w].card.context - len(read) for w, read in tokens.items())
+        if DRAFT in self.encoders:
+            with suppress(InputError):  # a prompt that the draft cannot read goes undrafted
+                heaviest = max(tokens, key=own["weights"].__getitem__)
+                tokens[DRAFT] = self._draft_tokens(prompt, heaviest, bool(healed))
         distinct: dict[Tokens, Tokens] = {}  # so that equal prompts are one object
         shared = {m: distinct.setdefault(key := tuple(read), key) for m, read in tokens.items()}
-        limit = own["max_new_tokens"]
+        terms, limit = self.terms(prompt, own, healed), own["max_new_tokens"]
         return Request(prompt, samples, terms, shared, limit, room, own["stop"], own["logprobs"])
 
     def requests(
@@ -96,7 +127,7 @@ class Intake:
     ) -> Iterator[Request]:
         """done: (index, sample) of those to leave out."""
         for prompt in prompts:
-            own = self._defaults | prompt.settings
+            own = self.own(prompt)
             if samples := [n for n in range(own["samples"]) if (prompt.index, n) not in done]:
                 try:
                     yield self._request(prompt, samples, own)

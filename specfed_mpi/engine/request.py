@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from specfed_mpi.models.cache import Tokens, keyed_blocks
-from specfed_mpi.prompts.layout import Prompt
+from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.protocols.types import Sampling, Terms
 
 DRAFT = -1  # stands for the draft model where workers have their numbers

@@ -128,13 +128,14 @@ class Scheduler:
             # A block is left for each sequence that may grow, or this one would soon be put back.
             if any(self.ledgers[m].used + more + growing > self._blocks for m, more in new.items()):
                 return
-            if sequence.request is not previous:
-                model, view = next(iter(sequence.workers.items()))
+            model, view = next(iter(sequence.workers.items()))
+            budget -= len(sequence.tokens)
+            if view.prompt != previous:
                 budget -= len(view.prompt) - BLOCK * (wanted[model] - new[model])
             for model, blocks in wanted.items():
                 self.ledgers[model].enter(shared[model], blocks)
             self._grant(self._waiting.popleft(), wanted)
-            sequence.slot, previous = self._free_slots.pop(), sequence.request
+            sequence.slot, previous = self._free_slots.pop(), view.prompt
             sequence.admitted_at = sequence.admitted_at or time.perf_counter()
             growing += sequence.room < sequence.limit - 1
 

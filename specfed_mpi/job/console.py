@@ -114,6 +114,8 @@ def show_summary(console: Console, folder: Path, summary: dict[str, Any]) -> Non
     say = console.say
     for row in islice(read_generations(folder), 3):
         say(f"\n{excerpt(row['prompt'])}\n  -> {excerpt(row.get('error') or row['text'])}")
+        if row.get("logprob") is not None:
+            say(f"  log-probability: {row['logprob']:.2f}")
     reasons, tokens = summary["finish_reasons"], summary["generated_tokens"]
     seconds, rate = summary["generation_seconds"], summary["acceptance_rate"]
     say(

@@ -4,6 +4,7 @@ import shlex
 import time
 from collections.abc import Callable
 from contextlib import closing
+from copy import copy
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -63,14 +64,35 @@ class Job:
         """began: the time from which loading counts."""
         self._settings, self._selection, self._console = settings, selection, console
         self._out, self._folder, self._began = out, resuming.folder_of(settings, out), began
+        self._imposed: dict[str, Any] = {}
 
     def run(self, deploy: Callable[[], "Deployment"]) -> None:
-        if self._settings.shard:
+        settings = self._settings
+        if settings.shard:
             folders.check_shard_parent(self._out)
-        with folders.claimed(self._folder, is_ours=not self._settings.out):
+        with folders.claimed(self._folder, is_ours=not settings.out):
             if earlier := read_manifest(self._folder):
-                self._refuse(resuming.input_difference(earlier, self._settings, self._selection))
-            self._run(GenerationLog(self._folder), deploy(), earlier)
+                self._refuse(resuming.input_difference(earlier, settings, self._selection))
+            log, deployment = GenerationLog(self._folder), deploy()
+            self._run(log, deployment, earlier, date := self._date(earlier))
+            # Scoring gives each member's figures as it goes.
+            if settings.with_members and not settings.is_scoring:
+                for worker in range(len(settings.workers)):
+                    self._run_member(worker, deployment, date)
+
+    def _run_member(self, worker: int, deployment: "Deployment", date: str) -> None:
+        """The same run, with all the weight on one worker."""
+        weights = [float(other == worker) for other in range(len(self._settings.workers))]
+        member = copy(self)
+        member._imposed = {"weights": weights, "combine": "mean"}
+        member._settings = self._settings.model_copy(
+            update=member._imposed | {"with_members": False}
+        )
+        member._folder, member._began = folders.member_folder(self._folder, worker + 1), time.time()
+        self._console.say(f"\n{self._settings.workers[worker]} alone:")
+        with folders.claimed(member._folder):
+            log, earlier = GenerationLog(member._folder), read_manifest(member._folder)
+            member._run(log, deployment, earlier, date)
 
     def _refuse(self, difference: str | None) -> None:
         if difference:
@@ -100,13 +122,21 @@ class Job:
             "settings": self._settings.model_dump(include=SPEED_SETTINGS | EXACT_SPEED_SETTINGS),
         }
 
-    def _run(self, log: GenerationLog, deployment: "Deployment", earlier: Manifest | None) -> None:
+    def _run(
+        self, log: GenerationLog, deployment: "Deployment", earlier: Manifest | None, date: str
+    ) -> None:
         settings, selection, folder = self._settings, self._selection, self._folder
-        date, say = self._date(earlier), self._console.say
+        say = self._console.say
         driver = Driver(
-            settings, deployment, selection, self._console, datetime.fromisoformat(date)
+            settings,
+            deployment,
+            selection,
+            self._console,
+            datetime.fromisoformat(date),
+            self._imposed,
         )
-        say("Loading the models; any that are new are downloaded first.")
+        if not self._imposed:
+            say("Loading the models; any that are new are downloaded first.")
         format_version = deployment.format_version or FORMAT_VERSION
         manifest = {
             "format_version": format_version,
@@ -124,7 +154,8 @@ class Job:
                 say(f"{folder} is already finished.")
                 return
             say(f"Resuming: {len(log.earlier)} of {driver.total} samples are done.")
-        engine, attempts = deployment.engine, earlier["attempts"] if earlier else []
+        critical_path = deployment.engine.policy.forecast.critical_path  # this loads the weights
+        attempts = earlier["attempts"] if earlier else []
         manifest["attempts"] = [*attempts, self._attempt(deployment)]
         with folders.writing(folder):
             folders.begin(folder, manifest)
@@ -133,6 +164,6 @@ class Job:
             with closing(
                 metrics.MetricsWriter(folder, {"format_version": format_version})
             ) as writer:
-                driver.run(Recorder(engine, log, writer, len(attempts)).record, log.earlier)
+                driver.run(Recorder(log, writer, len(attempts), critical_path).record, log.earlier)
             summary = folders.finish(folder, manifest, [(folder, 0)])
         show_summary(self._console, folder, summary)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from specfed_mpi.engine.request import DRAFT
-from specfed_mpi.prompts.layout import Prompt
+from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.settings import Settings, flag
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ def notes(
 ) -> Iterator[str]:
     if deployment.leaves_gpus_idle:
         yield "--device auto runs on the CPU. To use the GPUs, add --device cuda."
-    if settings.is_exact and settings.draft == "none" and settings.gamma != 0:
+    generates = not settings.is_scoring
+    if generates and settings.is_exact and settings.draft == "none" and settings.gamma != 0:
         yield "There is no draft model. One named with --draft can speed up small batches."
     has_filters = settings.top_k or settings.min_p or (settings.top_p or 1) < 1
     compresses = settings.audit_k or settings.protocol not in ("exact", "dense")
@@ -44,7 +45,7 @@ def notes(
     for model, card in deployment.cards.items():
         for warning in card.warnings:
             yield f"transformers warns of the tokenizer of {card.name}: {warning}"
-        if model != DRAFT and (flags := _unused_sampling(card, settings)):
+        if generates and model != DRAFT and (flags := _unused_sampling(card, settings)):
             yield f"The generation config of {card.name} asks for {flags}, which is not used."
     templates = "".join(e.template for model, e in intake.encoders.items() if model != DRAFT)
     for prompt in examples:

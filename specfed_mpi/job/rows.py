@@ -3,90 +3,153 @@
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.records.schema import FINISH_REASONS, SOURCES
 
 if TYPE_CHECKING:
-    from specfed_mpi.engine.engine import RoundReport
+    from specfed_mpi.engine.request import Request
+    from specfed_mpi.engine.scoring import Sheet, Text
     from specfed_mpi.engine.sequence import Sequence
+    from specfed_mpi.engine.stepping import RoundReport
+    from specfed_mpi.protocols.likelihoods import Likelihoods
 
 Row = dict[str, Any]
+Tables = dict[str, list[Row]]
 
 
-def generation_row(sequence: "Sequence", text_of: Callable[[int], str]) -> Row:
-    """text_of: a token's own text."""
+class Finished(NamedTuple):
+    """A generated or a scored sample."""
 
-    def entry(token: int, logprob: float) -> Row:
-        return {"token_id": token, "token": text_of(token), "logprob": logprob}
+    row: Row  # of generations.jsonl
+    tables: Callable[[], Tables]  # of metrics.h5
 
-    request, tokens = sequence.request, sequence.tokens[sequence.respelled :]
-    prompt = request.prompt
-    row = {
+
+def _finite(logprob: float) -> float | None:
+    """JSON has no way to write the logarithm of 0."""
+    return logprob if logprob > -math.inf else None
+
+
+def _row(
+    prompt: Prompt, sample: int, text: str, tokens: list[int], reason: Any, **more: Any
+) -> Row:
+    more = {
+        "reference": prompt.reference,
+        "id": prompt.id,
+        "worker_prompts": prompt.contents,
+    } | more
+    return {
         "index": prompt.index,
-        "sample": sequence.sample,
+        "sample": sample,
         "prompt": prompt.content,
-        "text": sequence.text.text(),
+        "text": text,
         "token_ids": tokens,
-        "finish_reason": sequence.finish_reason,
-    }
-    extras = {"reference": prompt.reference, "id": prompt.id, "error": sequence.error}
-    if request.logprobs is not None:
-        extras["logprobs"] = [
-            entry(token, found.logprob)
-            | {"workers": found.workers, "top": [entry(*pair) for pair in found.top]}
-            for token, position in zip(tokens, sequence.positions, strict=True)
-            if (found := position.likelihoods)
+        "finish_reason": reason,
+    } | {name: value for name, value in more.items() if value is not None}
+
+
+class RowMaker:
+    def __init__(self, text_of: Callable[[int], str], workers: int) -> None:
+        """text_of: a token's own text."""
+        self._text_of, self._workers = text_of, workers
+
+    def _entries(self, tokens: list[int], found: "list[Likelihoods]", top: int) -> list[Row]:
+        def entry(token: int, logprob: float) -> Row:
+            return {"token_id": token, "token": self._text_of(token), "logprob": _finite(logprob)}
+
+        return [
+            entry(token, one.logprob)
+            | {"workers": one.workers, "top": [entry(*pair) for pair in one.top[:top]]}
+            for token, one in zip(tokens, found, strict=True)
         ]
-    if prompt.request:
-        read = next(iter(request.tokens.values()), ())
-        extras["request"] = prompt.request | {"prompt_tokens": len(read)}
-    return row | {name: value for name, value in extras.items() if value is not None}
 
-
-def sample_tables(sequence: "Sequence", workers: int) -> dict[str, list[Row]]:
-    key = {"index": sequence.request.prompt.index, "sample": sequence.sample}
-    began, tokens = sequence.admitted_at, sequence.tokens[sequence.respelled :]
-    lengths = [len(sequence.request.tokens.get(w, ())) if began else 0 for w in range(workers)]
-    totals = {
-        "prompt_tokens": lengths,
-        "generated_tokens": len(tokens),
-        "finish_reason": FINISH_REASONS.index(sequence.finish_reason),
-        "first_token_seconds": sequence.first_token_at - began,
-        "seconds": began and time.perf_counter() - began,
-    }
-    positions, logprobs, top_logprobs = [], [], []
-    for number, (token, position) in enumerate(zip(tokens, sequence.positions, strict=True)):
-        positions.append(
-            {
-                **key,
-                **position.metrics,
-                "position": number,
-                "token": token,
-                "text_end": position.text_end,
-                "from_draft": position.is_accepted,
-                "source": SOURCES.index(position.guess_source),
-                "draft_position": position.draft_position,
-            }
+    def _tables(
+        self,
+        row: Row,
+        request: "Request | None",
+        found: "list[Likelihoods]",
+        began: float,
+        first: float,
+    ) -> Tables:
+        """began and first: when it was admitted, and had its first token."""
+        key, read = (
+            {"index": row["index"], "sample": row["sample"]},
+            request.tokens if request else {},
         )
-        if found := position.likelihoods:
+        totals = {
+            "prompt_tokens": [len(read.get(w, ())) if began else 0 for w in range(self._workers)],
+            "generated_tokens": len(row["token_ids"]),
+            "finish_reason": FINISH_REASONS.index(row["finish_reason"]),
+            "first_token_seconds": first - began,
+            "seconds": began and time.perf_counter() - began,
+        }
+        logprobs, top_logprobs, top = [], [], (request and request.logprobs) or 0
+        for position, (token, one) in enumerate(zip(row["token_ids"], found, strict=False)):
             at, each = (
-                key | {"position": number},
-                [math.nan if v is None else v for v in found.workers],
+                key | {"position": position},
+                [math.nan if v is None else v for v in one.workers],
             )
-            logprobs.append(
-                at | {"token": token, "logprob": found.logprob, "worker_logprobs": each}
-            )
+            logprobs.append(at | {"token": token, "logprob": one.logprob, "worker_logprobs": each})
             top_logprobs += [
                 at | {"rank": rank, "token": other, "logprob": logprob}
-                for rank, (other, logprob) in enumerate(found.top, 1)
+                for rank, (other, logprob) in enumerate(one.top[:top], 1)
             ]
-    return {
-        "sequences": [key | totals],
-        "positions": positions,
-        "logprobs": logprobs,
-        "top_logprobs": top_logprobs,
-    }
+        return {"sequences": [key | totals], "logprobs": logprobs, "top_logprobs": top_logprobs}
+
+    def generated(self, sequence: "Sequence") -> Finished:
+        request, tokens = sequence.request, sequence.tokens[sequence.respelled :]
+        found = [position.likelihoods for position in sequence.positions if position.likelihoods]
+        prompt, text = request.prompt, sequence.text.text()
+        row = _row(
+            prompt, sequence.sample, text, tokens, sequence.finish_reason, error=sequence.error
+        )
+        if request.logprobs is not None:
+            row["logprobs"] = self._entries(tokens, found, request.logprobs)
+        if prompt.request:
+            read = next(iter(request.tokens.values()), ())
+            row["request"] = prompt.request | {"prompt_tokens": len(read)}
+
+        def tables() -> Tables:
+            positions = [
+                {
+                    **position.metrics,
+                    "index": prompt.index,
+                    "sample": sequence.sample,
+                    "position": number,
+                    "token": tokens[number],
+                    "text_end": position.text_end,
+                    "from_draft": position.is_accepted,
+                    "source": SOURCES.index(position.guess_source),
+                    "draft_position": position.draft_position,
+                }
+                for number, position in enumerate(sequence.positions)
+            ]
+            times = sequence.admitted_at, sequence.first_token_at
+            return self._tables(row, request, found, *times) | {"positions": positions}
+
+        return Finished(row, tables)
+
+    def scored(self, sheet: "Sheet") -> Finished:
+        prompt = sheet.prompt
+        if sheet.error:
+            row = _row(prompt, sheet.sample, "", [], "error", error=sheet.error)
+            return Finished(row, lambda: self._tables(row, None, [], 0.0, math.nan))
+        best: Text = max(sheet.texts, key=lambda text: text.logprob)
+        request = best.windows[0].request
+        row = _row(prompt, sheet.sample, best.content, best.tokens, "stop") | {
+            "logprob": _finite(best.logprob),
+            "worker_logprobs": best.worker_logprobs,
+            "is_greedy": all(window.is_greedy for window in best.windows),
+            "windows": len(best.windows),
+        }
+        if prompt.choices:
+            row["choices"] = prompt.choices
+            row["choice_logprobs"] = [_finite(text.logprob) for text in sheet.texts]
+            row["choice_worker_logprobs"] = [text.worker_logprobs for text in sheet.texts]
+        if request.logprobs is not None:
+            row["logprobs"] = self._entries(best.tokens, best.found, request.logprobs)
+        return Finished(row, lambda: self._tables(row, request, best.found, sheet.began, math.nan))
 
 
 def round_row(report: "RoundReport", critical_path: Callable[[list[float]], float]) -> Row:
@@ -102,7 +165,7 @@ def round_row(report: "RoundReport", critical_path: Callable[[list[float]], floa
         "verify_seconds": report.verify_seconds,
         "compute_seconds": computing,
         "batch_size": report.batch_size,
-        "gamma": max(report.plan.depths.values()),
+        "gamma": report.gamma,
         "committed_tokens": report.committed_tokens,
         "scored_positions": flight.positions,
         "downlink_bytes": [sum(one.request_bytes for one in flights)] * len(computing),

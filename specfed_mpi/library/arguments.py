@@ -9,13 +9,16 @@ from typing import Any
 from specfed_mpi.command_line import overridden, settings_from
 from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.row_settings import UNSUPPORTED, respelled
-from specfed_mpi.settings import Settings, group_of
+from specfed_mpi.settings import Settings, generation_settings, group_of
 
-_OF_ONE_CALL = {"prompts", "dataset", "references", "out"}
+_OF_ONE_CALL = {"prompts", "dataset", "references", "out", "score", "choices_field", "with_members"}
 _OF_THE_JOB_ONLY = {"prompt", "shard"}
 _PER_CALL = {name for name in Settings.model_fields if group_of(name) in ("prompts", "sampling")}
-_PER_CALL = _PER_CALL - _OF_THE_JOB_ONLY | {"weights", "out"}
+_PER_CALL = _PER_CALL - _OF_THE_JOB_ONLY | {"weights", "combine", "out"}
 _PATHS = ("prompts", "references", "template_file", "out")
+_SCORED = "scored text"  # the column that a pair's second half goes to
+
+Call = tuple[list[Any] | None, dict[str, Any]]  # the rows, unless a setting names their source
 
 
 def _as_data(value: Any) -> Any:
@@ -51,13 +54,16 @@ def for_ensemble(keywords: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def for_call(
-    of_ensemble: dict[str, Any], prompts: Any, keywords: dict[str, Any]
-) -> tuple[list[Any] | None, dict[str, Any]]:
-    """The rows, unless a setting names their source; and all settings that were given."""
+def _absolute(path: str) -> str:
+    """The ranks stay in the folder where they started, and a notebook may have left it."""
+    return str(Path(path).expanduser().absolute())
+
+
+def _call(base: dict[str, Any], prompts: Any, keywords: dict[str, Any], extra: str) -> Call:
     own, rows = overridden({}, _keywords(keywords)), None
-    for name in sorted(own.keys() - _PER_CALL):
-        raise InputError(f"'{name}' cannot change from call to call. Give it to Ensemble.")
+    for name in sorted(own.keys() - _PER_CALL - {extra}):
+        advice = "this call does not take it" if name in _OF_ONE_CALL else "give it to Ensemble"
+        raise InputError(f"'{name}' cannot be set here: {advice}.")
     if (prompts is None) != ("dataset" in own):
         raise InputError("Give either prompts or a dataset.")
     if isinstance(prompts, os.PathLike):
@@ -68,12 +74,44 @@ def for_call(
         rows = _plain(list(prompts))
     elif prompts is not None:
         rows = _plain([prompts])
+    given = overridden(base, own)
+    for name in (*_PATHS, *["dataset"] * os.path.exists(given.get("dataset") or "")):
+        if value := given.get(name):
+            given[name] = (
+                list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
+            )
+    return rows, given
+
+
+def for_generate(of_ensemble: dict[str, Any], prompts: Any, keywords: dict[str, Any]) -> Call:
+    rows, given = _call(of_ensemble, prompts, keywords, "with_members")
     if rows and all(isinstance(row, dict) and {"role", "content"} <= row.keys() for row in rows):
         rows = [rows]  # one conversation
-    given = overridden(of_ensemble, own)
-    # The ranks stay in the folder where they started, and a notebook may have left it.
-    for name in (*_PATHS, *["dataset"] * os.path.exists(given.get("dataset") or "")):
-        if given.get(name):
-            given[name] = str(Path(given[name]).expanduser().absolute())
+    settings = settings_from(given)
+    if settings.with_members and not settings.out:
+        raise InputError("with_members needs out, the folder that the members' runs go to.")
+    return rows, given
+
+
+def _paired(item: Any, number: int) -> Any:
+    if isinstance(item, dict):
+        return item
+    pair = ["", item] if isinstance(item, str) else item
+    if not isinstance(pair, list) or len(pair) != 2 or not isinstance(pair[1], str):
+        raise InputError(f"Item {number} should be a text, or a pair of a prompt and a text.")
+    return (pair[0] if isinstance(pair[0], dict) else {"prompt": pair[0]}) | {_SCORED: pair[1]}
+
+
+def for_score(of_ensemble: dict[str, Any], items: Any, keywords: dict[str, Any]) -> Call:
+    unused = {*generation_settings(), "protocol", "uplink_k", "uplink_dtype", "audit_k"}
+    base = {name: value for name, value in of_ensemble.items() if name not in unused}
+    if isinstance(items, tuple) and len(items) == 2 and isinstance(items[1], str):
+        items = [items]  # one pair
+    rows, given = _call(base, items, keywords, "choices_field")
+    if not given.get("choices_field"):
+        given["score"] = True
+        if rows and not all(isinstance(row, dict) for row in rows):
+            rows = [_paired(item, number) for number, item in enumerate(rows)]
+            given = overridden(given, {"reference_field": _SCORED})
     settings_from(given)
     return rows, given

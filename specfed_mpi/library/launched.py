@@ -23,7 +23,7 @@ _in_use = threading.Lock()
 
 
 @cache
-def _server_link() -> MpiLink:
+def server_link() -> MpiLink:
     """Returns on rank 0 alone. The others serve its ensembles until its script ends."""
     prepare_environment()
     link = MpiLink(Settings().timeout, _STOP.wake)
@@ -55,7 +55,7 @@ def _interrupt_between_rounds() -> Iterator[None]:
 
 class LaunchedRanks:
     def __init__(self, given: dict[str, Any]) -> None:
-        link = _server_link()
+        link = server_link()
         check_world(link.size, link.library, len(settings_from(given).workers), sys.argv)
         from specfed_mpi.library.session import QuietConsole, Session
 

@@ -5,26 +5,24 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from specfed_mpi.command_line import settings_from
 from specfed_mpi.engine.describing import describe
 from specfed_mpi.engine.federation import Federation
+from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.errors import InputError, printable
 from specfed_mpi.job import resuming
 from specfed_mpi.job.console import Console
 from specfed_mpi.job.driving import Driver
 from specfed_mpi.job.job import Job
-from specfed_mpi.job.rows import Row, generation_row
+from specfed_mpi.job.rows import Row
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.schema import FORMAT_VERSION
 from specfed_mpi.settings import Settings
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.link import Link
-
-if TYPE_CHECKING:
-    from specfed_mpi.engine.engine import Step
 
 
 class QuietConsole(Console):
@@ -58,27 +56,26 @@ class Session:
     def load(self, given: dict[str, Any]) -> None:
         settings = settings_from(given)
         self._deployment = describe(settings, self._federation, resuming.model_choices(settings))
-        self._engine = self._deployment.engine
+        _ = self._deployment.engine
 
     def unload(self) -> None:
-        for name in ("_deployment", "_engine"):
-            vars(self).pop(name, None)
+        vars(self).pop("_deployment", None)
         self._federation.call("unload", meanwhile=gc.collect)
+
+    def tokenizers(self) -> list[tuple[Any, int]]:
+        """Each worker's, with its context."""
+        cards = (card for model, card in self._deployment.cards.items() if model != DRAFT)
+        return [(card.tokenizer, card.context) for card in cards]
 
     def _unrecorded(self, settings: Settings, selection: Selection) -> list[Row]:
         rows: list[Row] = []
-
-        def keep(step: "Step") -> None:
-            rows.extend(generation_row(s, self._engine.decoder.piece) for s in step.finished)
-
-        Driver(settings, self._deployment, selection, self._console, datetime.now()).run(
-            keep, set()
-        )
+        driver = Driver(settings, self._deployment, selection, self._console, datetime.now())
+        driver.run(lambda finished, _: rows.extend(one.row for one in finished), set())
         return sorted(rows, key=lambda row: (row["index"], row["sample"]))
 
-    def generate(self, typed: list[Any] | None, given: dict[str, Any], has_seed: bool) -> list[Row]:
-        """Calls go on counting prompts, and so draw afresh, unless they name a seed."""
-        settings, first = settings_from(given), 0 if has_seed else self._prompts_so_far
+    def run(self, typed: list[Any] | None, given: dict[str, Any], counts_on: bool) -> list[Row]:
+        """counts_on: numbers the prompts after those of earlier calls, and so draws afresh."""
+        settings, first = settings_from(given), self._prompts_so_far if counts_on else 0
         if earlier := resuming.precedent_of(settings):
             if earlier["format_version"] != FORMAT_VERSION:
                 raise InputError(f"{settings.out} holds an older run, which only the job resumes.")
@@ -90,6 +87,6 @@ class Session:
             rows = list(read_generations(Path(settings.out)))
         else:
             rows = self._unrecorded(settings, selection)
-        if rows and not has_seed:
+        if rows and counts_on:
             self._prompts_so_far = max(self._prompts_so_far, rows[-1]["index"] + 1)
         return rows

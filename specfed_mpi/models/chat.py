@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +15,8 @@ from specfed_mpi.models.card import Card
 from specfed_mpi.models.text import Decoder
 from specfed_mpi.prompts.conversations import Conversation
 
+_SPACE = " \t\n"
+_LOOK_BACK = 8  # tokens that can bear on how the next text is split
 _WORD = "a"  # stands for whatever the model will write after white space
 
 
@@ -102,8 +105,8 @@ class PromptEncoder:
         has_start = text.startswith(tokenizer.bos_token or ())
         return list(tokenizer.encode(text, add_special_tokens=not has_start))
 
-    def _checked(self, tokens: list[int]) -> list[int]:
-        if len(tokens) >= self.card.context:
+    def checked(self, tokens: list[int], spare: int = 1) -> list[int]:
+        if len(tokens) + spare > self.card.context:
             raise InputError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room in the context of "
                 f"{self.card.name} ({self.card.context} tokens)."
@@ -114,7 +117,34 @@ class PromptEncoder:
         return tokens
 
     def encode(self, conversation: Conversation) -> list[int]:
-        return self._checked(self._tokens(conversation))
+        return self.checked(self._tokens(conversation))
+
+    def _is_continued(self, conversation: Conversation) -> bool:
+        """Whether the output follows the user's own text, with nothing of a template between."""
+        return conversation.has_prefill or not self._uses_template(conversation)
+
+    def without_end_space(self, conversation: Conversation) -> tuple[Conversation, str]:
+        *earlier, last = conversation.messages
+        kept = last["content"].rstrip(_SPACE)
+        if not kept or not self._is_continued(conversation):
+            return conversation, ""
+        shorter = replace(conversation, messages=[*earlier, last | {"content": kept}])
+        return shorter, last["content"][len(kept) :]
+
+    def start(self) -> list[int]:
+        """What stands before a text that has no prompt."""
+        tokenizer = self.card.tokenizer
+        marks = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]
+        return self.checked(marks[:1])
+
+    def continuation(self, context: list[int], text: str, decode: Decoder) -> list[int]:
+        """A text's tokens after others. Alone, many tokenizers would put a space before it."""
+        encode = partial(self.card.tokenizer.encode, add_special_tokens=False)
+        for before in (decode(context[-_LOOK_BACK:]), "\n") if context else ():
+            own, joined = encode(before), encode(before + text)
+            if joined[: len(own)] == own and decode(joined[len(own) :]) == text:
+                return list(joined[len(own) :])
+        return list(encode(text))
 
     def heal(self, conversation: Conversation, decode: Decoder) -> tuple[list[int], str] | None:
         """For text that the model continues after white space, which is the middle of a token.
@@ -122,8 +152,7 @@ class PromptEncoder:
         Returns the tokens before that one, and the text that it must start with.
         """
         *earlier, last = conversation.messages
-        is_continued = conversation.has_prefill or not self._uses_template(conversation)
-        if not is_continued or not last["content"].endswith((" ", "\t", "\n")):
+        if not self._is_continued(conversation) or not last["content"].endswith(tuple(_SPACE)):
             return None
         # Tokenizers split a run of white space by what follows it.
         messages = [*earlier, last | {"content": last["content"] + _WORD}]
@@ -131,5 +160,5 @@ class PromptEncoder:
         for count in range(1, min(len(tokens), 3)):
             if (end := decode(tokens[-count:])) != _WORD:
                 is_cut_off = end and messages[-1]["content"].endswith(end)
-                return (self._checked(tokens[:-count]), end[:-1]) if is_cut_off else None
+                return (self.checked(tokens[:-count]), end[:-1]) if is_cut_off else None
         return None

@@ -38,7 +38,7 @@ class Conversation:
         return *turns, bool(self.tools), self.is_raw, repr(self.arguments)
 
 
-def _decoded(text: str, what: str, place: str) -> Any:
+def decoded(text: str, what: str, place: str) -> Any:
     try:
         return JSON.decode(text)
     except json.JSONDecodeError as error:
@@ -58,14 +58,14 @@ def _text_of(content: Any, place: str) -> str:
 
 
 def _tool_call(call: Any, place: str) -> dict[str, Any]:
-    call = _decoded(call, "a tool call", place) if isinstance(call, str) else call
+    call = decoded(call, "a tool call", place) if isinstance(call, str) else call
     if isinstance(call, dict) and "function" not in call:
         call = {"type": "function", "function": call}
     if not isinstance(look_up(call, "function.name"), str):
         raise InputError(f"{place} has a tool call that names no function.")
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):  # OpenAI's are text, and templates take an object
-        arguments = _decoded(arguments, "a tool call's arguments", place)
+        arguments = decoded(arguments, "a tool call's arguments", place)
     return dict(with_numbers(call | {"function": call["function"] | {"arguments": arguments}}))
 
 
@@ -87,7 +87,7 @@ def _message(item: Any, place: str) -> dict[str, Any]:
     message = {key: with_numbers(value) for key, value in message.items() if value is not None}
     message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": _text_of(content, place)}
     if calls:
-        calls = _decoded(calls, "a tool call", place) if isinstance(calls, str) else calls
+        calls = decoded(calls, "a tool call", place) if isinstance(calls, str) else calls
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_tool_call(call, place) for call in calls]
     return message
@@ -95,7 +95,7 @@ def _message(item: Any, place: str) -> dict[str, Any]:
 
 def read_messages(items: list[Any] | str, place: str) -> Messages:
     """A table's cell holds the list as text."""
-    items = _decoded(items, "the conversation", place) if isinstance(items, str) else items
+    items = decoded(items, "the conversation", place) if isinstance(items, str) else items
     messages = [_message(item, place) for item in items]
     if messages and messages[-1]["role"] == "assistant":
         if "tool_calls" in messages[-1]:

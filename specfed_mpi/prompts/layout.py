@@ -1,9 +1,9 @@
 """Turns a row into a prompt. Rows need not have the same columns."""
 
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specfed_mpi.errors import InputError
+from specfed_mpi.prompts.choices import meant_choice, read_choices
 from specfed_mpi.prompts.columns import (
     MISSING,
     as_reference,
@@ -13,11 +13,12 @@ from specfed_mpi.prompts.columns import (
     look_up,
     no_column,
 )
-from specfed_mpi.prompts.conversations import Conversation, Messages, read_messages
+from specfed_mpi.prompts.conversations import Messages, read_messages
 from specfed_mpi.prompts.files import Row, is_blank, with_numbers
+from specfed_mpi.prompts.prompt import Content, Prompt
 from specfed_mpi.prompts.row_settings import SETTING_COLUMNS, own_settings
 from specfed_mpi.prompts.templates import Template
-from specfed_mpi.settings import Settings
+from specfed_mpi.settings import Settings, listed
 
 _CONVERSATION_NAMES = ("messages", "conversations", "conversation", "body.messages")
 PROMPT_NAMES = (
@@ -26,33 +27,6 @@ PROMPT_NAMES = (
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 _SYSTEM_ROLES = ("system", "developer")
 _MOST_COLUMN_SETS = 1024
-
-
-@dataclass
-class Prompt:
-    index: int
-    content: str | Messages  # after the template
-    reference: Any = None
-    id: Any = None
-    is_empty: bool = False
-    is_raw: bool = False
-    settings: dict[str, Any] = field(default_factory=dict)  # the row's own
-    request: dict[str, Any] | None = None  # what OpenAI's batch format needs for its answer
-
-    def stored(self) -> dict[str, Any]:
-        """What a run's digest covers."""
-        optional = ("is_raw", "settings", "request")
-        return {name: v for name, v in vars(self).items() if v or name not in optional}
-
-    def conversation(self, settings: Settings) -> Conversation:
-        content, own = self.content, self.settings
-        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        return Conversation(
-            [{"role": "system", "content": settings.system}, *turns] if settings.system else turns,
-            own.get("tools", settings.tools) or None,
-            settings.chat_template_kwargs | own.get("chat_template_kwargs", {}),
-            self.is_raw,
-        )
 
 
 class _Columns(NamedTuple):
@@ -65,21 +39,22 @@ class _Columns(NamedTuple):
 
 
 class Layout:
-    def __init__(self, settings: Settings, template: str) -> None:
-        self._settings, self._template = settings, Template(template)
+    def __init__(self, settings: Settings, templates: list[str]) -> None:
+        """templates: one, or one per worker."""
+        self._settings, self._templates = settings, list(map(Template, templates))
+        self._template_names = {name for own in self._templates for name in own.names}
+        in_templates = {name for own in self._templates for name in own.columns}
         self._reference = None if settings.references else settings.reference_field
-        named = {self._reference, settings.id_field, *self._template.names}
+        named = {self._reference, settings.id_field, settings.choices_field, *self._template_names}
         # Single rows may lack these columns, but a name that no row has is a misspelling.
         self.unseen = {name for name in named if name}
         self._named = {
-            dotted(name).lower()
-            for name in (*self.unseen, *self._template.columns, settings.field)
-            if name
+            dotted(name).lower() for name in (*self.unseen, *in_templates, settings.field) if name
         }
         self._by_names: dict[tuple[str, ...], _Columns] = {}
         self._prefills, self._set, self._read = 0, set[str](), set(self._named)
         self._all_names: dict[str, None] = {}
-        for name in filter(None, (*self._template.columns, settings.field)):
+        for name in filter(None, (*in_templates, settings.field)):
             self._refuse_reference(name)
 
     def _refuse_reference(self, name: str) -> None:
@@ -95,7 +70,7 @@ class Layout:
     def refuse_unseen(self, last: Row) -> None:
         for name in sorted(self.unseen):
             problem = f"no row has the column '{name}'"
-            if name in self._template.names:
+            if name in self._template_names:
                 problem += f" (to keep the braces in the template, write {{{{{name}}}}})"
             raise no_column(last, problem)
 
@@ -154,14 +129,25 @@ class Layout:
             return read_messages(value, row.place) or ""
         return "\n\n".join(map(as_text, values))
 
-    def _content(self, row: Row, value: str | Messages) -> tuple[str | Messages, bool]:
-        """Wraps the text, or the last message that is not a prefill. Also says if it is empty."""
-        if isinstance(value, str):
-            return self._template.fill(row, value)
-        at = len(value) - 1 - (len(value) > 1 and value[-1]["role"] == "assistant")
-        text, is_empty = self._template.fill(row, value[at]["content"])
-        messages = [*value[:at], value[at] | {"content": text}, *value[at + 1 :]]
-        return messages, is_empty and not any(m["content"].strip() for m in value)
+    def _contents(self, row: Row, value: Content) -> tuple[list[Content], bool]:
+        """Each template wraps the text, or the last message that is not a prefill.
+
+        Also says whether nothing went into them.
+        """
+        messages = [] if isinstance(value, str) else value
+        at = len(messages) - 1 - (len(messages) > 1 and messages[-1]["role"] == "assistant")
+        text = value if isinstance(value, str) else value[at]["content"]
+        texts, fields = zip(*(own.fill(row, text) for own in self._templates), strict=True)
+        if not any(fields):
+            raise InputError("The template has no {prompt}, so every prompt would be the same.")
+        parts = [*(part for own in fields for part in own), *(m["content"] for m in messages)]
+        contents: list[Content] = [
+            [*messages[:at], messages[at] | {"content": own}, *messages[at + 1 :]]
+            if messages
+            else own
+            for own in texts
+        ]
+        return contents, all(map(is_blank, parts))
 
     def _with_context(
         self, row: Row, content: str | Messages, system: str | None
@@ -200,38 +186,79 @@ class Layout:
         custom_id = as_text(row.value.get("custom_id"))
         return {"custom_id": custom_id, "url": implied, "model": body.get("model")}
 
-    def prompt(self, index: int, row: Row) -> Prompt:
+    def _token_ids(self, row: Row) -> list[list[int]] | None:
+        """vLLM's key, for a row that has no text. It may hold a list for each worker."""
+        if self._settings.field or not (given := row.value.get("prompt_token_ids")):
+            return None
+        lists = given if isinstance(given, list) and isinstance(given[0], list) else [given]
+        reference = row.value.get("reference_token_ids") or []
+        are_ids = all(
+            isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids)
+            for ids in (*lists, reference)
+        )
+        if not are_ids or len(lists) not in (1, len(self._settings.workers)):
+            raise InputError(f"{row.place}: token ids should be one list, or one per worker.")
+        if self._settings.system or {"template", "template_file"} & self._settings.model_fields_set:
+            raise InputError(f"{row.place} is token ids, which take no template or system message.")
+        self._read |= {"prompt_token_ids", "reference_token_ids"}
+        return list(lists)
+
+    def _read_text(self, index: int, row: Row, columns: _Columns) -> tuple[Prompt, list[str]]:
+        """Also returns the columns that the text came from."""
+        has_columns, settings = isinstance(row.value, dict), self._settings
+        if has_columns and not columns.candidates and (token_ids := self._token_ids(row)):
+            scored = row.value.get("reference_token_ids")
+            return Prompt(index, "", token_ids=token_ids, reference_token_ids=scored), []
+        request = self._request(row) if has_columns else None
+        uses_prompt = any(template.uses_prompt for template in self._templates)
+        names = self._prompt_columns(row, columns) if uses_prompt else []
+        contents, is_empty = self._contents(row, self._value(row, names) if uses_prompt else "")
+        if has_columns and settings.row_settings == "on":
+            contents = [self._with_context(row, content, columns.system) for content in contents]
+        has_system = isinstance(first := contents[0], list) and first[0]["role"] in _SYSTEM_ROLES
+        if has_system and any(listed(settings.system)):
+            raise InputError(f"{row.place} has its own system message. Drop it, or drop --system.")
+        is_raw, each = names == ["body.prompt"], contents if len(contents) > 1 else None
+        return Prompt(index, first, None, None, is_empty, is_raw, {}, request, each), names
+
+    def _add_reference(self, prompt: Prompt, row: Row, given: Any) -> None:
+        settings = self._settings
+        if settings.choices_field:
+            choices = read_choices(row, settings.choices_field)
+            prompt.choices = list(choices.values())
+            prompt.reference = meant_choice(given, choices, row.place)
+        elif settings.score and not (
+            settings.references or settings.reference_field or prompt.token_ids
+        ):
+            if not isinstance(prompt.content, str) or prompt.contents or settings.system:
+                raise InputError(
+                    f"{row.place}: without references, --score takes one text for all workers."
+                )
+            prompt.reference, prompt.content, prompt.is_empty = prompt.content or None, "", True
+        elif settings.score and isinstance(given, str):  # white space has a likelihood too
+            prompt.reference = given or None
+        else:
+            prompt.reference = as_reference(given)
+
+    def prompt(self, index: int, row: Row, reference: Any = MISSING) -> Prompt:
+        """reference: from a file of their own."""
         settings, columns = self._settings, self._columns(row)
         if self.unseen:
             self.unseen = {name for name in self.unseen if column(row, name) is MISSING}
-        has_columns = isinstance(row.value, dict)
-        request = self._request(row) if has_columns else None
-        uses_prompt = self._template.uses_prompt
-        names = self._prompt_columns(row, columns) if uses_prompt else []
-        content, is_empty = self._content(row, self._value(row, names) if uses_prompt else "")
-        is_raw, own = names == ["body.prompt"], {}
-        has_prefill = not isinstance(content, str) and content[-1]["role"] == "assistant"
-        if has_columns and settings.row_settings == "on":
-            content = self._with_context(row, content, columns.system)
-            if columns.may_set or dict in map(type, row.value.values()):
-                used = {*self._named, *names}
-                own = own_settings(row.value, used, row.place, len(settings.workers), has_prefill)
-                self._set |= own.keys()
-        if settings.system and isinstance(content, list) and content[0]["role"] in _SYSTEM_ROLES:
-            raise InputError(f"{row.place} has its own system message. Drop it, or drop --system.")
+        prompt, names = self._read_text(index, row, columns)
+        has_prefill = isinstance(prompt.content, list) and prompt.content[-1]["role"] == "assistant"
+        may_set = isinstance(row.value, dict) and settings.row_settings == "on"
+        if may_set and (columns.may_set or dict in map(type, row.value.values())):
+            used = {*self._named, *names}
+            prompt.settings = own_settings(row.value, used, row.place, settings, has_prefill)
+            self._set |= prompt.settings.keys()
         self._read.update(names, [columns.id or ""])
         self._prefills += has_prefill
-        identifier = column(row, columns.id)
-        return Prompt(
-            index,
-            content,
-            as_reference(column(row, settings.reference_field)),
-            None if identifier is MISSING else with_numbers(identifier),
-            is_empty,
-            is_raw,
-            own,
-            request,
-        )
+        if (identifier := column(row, columns.id)) is not MISSING:
+            prompt.id = with_numbers(identifier)
+        given = reference if settings.references else column(row, settings.reference_field)
+        self._add_reference(prompt, row, given)
+        return prompt
 
     def notes(self) -> list[str]:
         """What was made of the rows, where that is not plain from the command."""

@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.prompts.columns import MISSING, as_reference, look_up, no_column
+from specfed_mpi.prompts.columns import MISSING, look_up, no_column
 from specfed_mpi.prompts.files import InputFile, Row
 
 
@@ -42,4 +42,4 @@ def aligned_references(prompts: Iterable[Row], file: InputFile, field: str | Non
         raise InputError(
             f"There are {prompt_count} prompts, but {file.path} has {reference_count} references."
         )
-    return (as_reference(_value(row, field)) for row in rows)
+    return (_value(row, field) for row in rows)

@@ -36,7 +36,16 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     ], ()),
 }  # fmt: skip
 _KNOWN = {*REQUEST_SETTINGS, *SPELLINGS, *UNSUPPORTED}
-_UNMISTAKABLE = _KNOWN - {"n", "samples", "seed", "stop", "weights", "tools", "functions"}
+_UNMISTAKABLE = _KNOWN - {
+    "n",
+    "samples",
+    "seed",
+    "stop",
+    "weights",
+    "tools",
+    "functions",
+    "combine",
+}
 _TURN_KEYS = {"continue_final_message", "add_generation_prompt"}
 SETTING_COLUMNS = _KNOWN | _HOLDERS | _TURN_KEYS
 
@@ -83,7 +92,8 @@ def _pairs(
     for spelling, value in holder.items():
         key = str(spelling).strip().lower()
         is_absent = value in (None, "", [], {}) if key == "stop" else is_blank(value) or value == {}
-        if path + key in used or is_absent or (path and key in _NO_EFFECT):
+        is_used = path + key in used or (path and any(u.startswith(f"{path}{key}.") for u in used))
+        if is_used or is_absent or (path and key in _NO_EFFECT):
             continue
         if key in _HOLDERS and isinstance(value, dict):
             yield from _pairs(value, f"{path}{key}.", used, place)
@@ -99,7 +109,7 @@ def _pairs(
 
 
 def own_settings(
-    row: dict[str, Any], used: set[str], place: str, workers: int, has_prefill: bool
+    row: dict[str, Any], used: set[str], place: str, settings: Settings, has_prefill: bool
 ) -> dict[str, Any]:
     """used: the columns that make up the prompt or go with it, which are never settings."""
     try:
@@ -116,8 +126,13 @@ def own_settings(
             values = _Checked(**values).model_dump(exclude_unset=True)
         except ValidationError as error:
             raise InputError("{} sets {} to {}".format(place, *first_problem(error))) from None
-        if "weights" in values:
-            values["weights"] = normalised(values["weights"], workers, f"{place}: weights")
+        if values.keys() & {"weights", "combine"}:
+            weights, combine = (values.get(n, getattr(settings, n)) for n in ("weights", "combine"))
+            values["weights"] = normalised(
+                weights, len(settings.workers), combine, f"{place}: weights"
+            )
+            if combine == "product" and not settings.is_exact:
+                raise InputError(f"{place} asks for a product, which needs --protocol exact.")
     except InputError as error:
         raise InputError(f"{error} If it is only data, add --row-settings off.") from None
     return dict(values)

@@ -13,25 +13,28 @@ import numpy as np
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.files import InputFile, Row
-from specfed_mpi.prompts.layout import PROMPT_NAMES, Layout, Prompt
+from specfed_mpi.prompts.layout import PROMPT_NAMES, Layout
+from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.prompts.references import aligned_references
 from specfed_mpi.prompts.templates import Template
 from specfed_mpi.prompts.version_1 import Version1Layout
-from specfed_mpi.settings import Settings
+from specfed_mpi.settings import Settings, listed
 
 _BUILT_IN = Path(__file__).with_name("builtin.txt")
 _MAX_SHAPES = 64
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
-def _template(settings: Settings) -> str:
-    if not settings.template_file:
-        return settings.template
-    try:
-        text = Path(settings.template_file).expanduser().read_text(settings.encoding)
-    except (OSError, UnicodeError, LookupError) as error:
-        raise InputError(f"--template-file {settings.template_file}: {error}") from None
-    return text.removeprefix("\ufeff").removesuffix("\n")  # editors add both
+def _templates(settings: Settings) -> list[str]:
+    def read(name: str) -> str:
+        try:
+            text = Path(name).expanduser().read_text(settings.encoding)
+        except (OSError, UnicodeError, LookupError) as error:
+            raise InputError(f"--template-file {name}: {error}") from None
+        return text.removeprefix("\ufeff").removesuffix("\n")  # editors add both
+
+    files = settings.template_file
+    return list(map(read, listed(files))) if files else listed(settings.template)
 
 
 class _Source:
@@ -39,9 +42,8 @@ class _Source:
 
     def __init__(self, settings: Settings, typed: list[Any] | None, is_version_1: bool) -> None:
         self._settings, self._typed, self._is_version_1 = settings, typed, is_version_1
-        template = _template(settings)
-        self.layout = (Version1Layout if is_version_1 else Layout)(settings, template)
-        self._template = template
+        self._templates = _templates(settings)
+        self.layout = (Version1Layout if is_version_1 else Layout)(settings, self._templates)
 
     def _file(self, path: str, names: Iterable[str | None], **options: Any) -> InputFile:
         return InputFile(
@@ -67,10 +69,14 @@ class _Source:
         options = {"skip_lines": settings.skip_lines, "stated_format": settings.format}
         if self._is_version_1:
             return self._file(settings.prompts, [], **options).all_rows()
-        names = [*PROMPT_NAMES, settings.field, *Template(self._template).names]
+        names = [
+            *PROMPT_NAMES,
+            settings.field,
+            *(n for t in self._templates for n in Template(t).names),
+        ]
         return self._file(settings.prompts, names, is_wary=True, **options).all_rows()
 
-    def _references(self, path: str) -> Iterator[str | list[str] | None]:
+    def _references(self, path: str) -> Iterator[Any]:
         for name in filter(None, (self._settings.prompts, path)):
             if Path(name).is_fifo():
                 raise InputError(f"{name} is a pipe, but --references reads both files twice.")
@@ -81,10 +87,8 @@ class _Source:
         settings, layout, row = self._settings, self.layout, None
         references = self._references(settings.references) if settings.references else None
         for count, row in enumerate((row for row in self._all_rows() if row.value is not None), 1):
-            prompt = layout.prompt(first_index + count - 1, row)
-            if references:
-                prompt.reference = next(references)
-            yield row, prompt
+            reference = next(references) if references else None
+            yield row, layout.prompt(first_index + count - 1, row, reference)
             if (
                 settings.shuffle is None
                 and count >= (settings.limit or np.inf)
@@ -121,11 +125,11 @@ class Selection:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._shard, self._shards = settings.shard_of
         offsets, end = array("q"), 0
-        self.has_requests = self._rows_set_samples = False
+        self.has_requests, counts = False, array("q")
         for row, prompt in source.prompts(first_index):
             offsets.append(end)
             self.has_requests |= bool(prompt.request)
-            self._rows_set_samples |= "samples" in prompt.settings
+            counts.append(prompt.count_samples(settings))
             try:
                 end += self._spool.write(_ENCODER.encode(prompt.stored()).encode() + b"\n")
             except UnicodeEncodeError:
@@ -135,10 +139,14 @@ class Selection:
                     f"Cannot keep the prompts in {tempfile.gettempdir()}: {error.strerror}. "
                     "Set TMPDIR to a folder with more room."
                 ) from None
-        self._offsets = np.frombuffer(offsets, np.int64)
-        if settings.shuffle is not None:
-            self._offsets = self._offsets[_shuffled(len(offsets), settings.shuffle)]
-        self._offsets = self._offsets[: settings.limit].copy()
+        order = (
+            slice(None) if settings.shuffle is None else _shuffled(len(offsets), settings.shuffle)
+        )
+        self._offsets, chosen = (
+            np.array(own)[order][: settings.limit].copy() for own in (offsets, counts)
+        )
+        self.samples = int(chosen[self._shard :: self._shards].sum())  # of this shard
+        self.has_requests &= not settings.is_scoring
         self.total, self.notes = len(self._offsets), source.layout.notes()
 
     def _lines(self, start: int = 0, step: int = 1) -> Iterator[bytes]:
@@ -151,11 +159,6 @@ class Selection:
 
     def __iter__(self) -> Iterator[Prompt]:
         return (Prompt(**json.loads(line)) for line in self._lines(self._shard, self._shards))
-
-    def count_samples(self, default: int) -> int:
-        if not self._rows_set_samples:
-            return len(self) * default
-        return sum(prompt.settings.get("samples", default) for prompt in self)
 
     def digest(self, count: int) -> str:
         """Of the first `count` prompts of all shards."""

@@ -4,7 +4,7 @@ import re
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.columns import MISSING, as_text, column
-from specfed_mpi.prompts.files import Row, is_blank
+from specfed_mpi.prompts.files import Row
 
 _BRACED = re.compile(r"(\{+)([^{}\n]+)(\}+)")
 # Words and paths, also with Python's format suffixes. JSON, {2} and {a, b} are not.
@@ -37,8 +37,8 @@ class Template:
         self.names.discard("prompt")
         self.columns = self.names | self._optional
 
-    def fill(self, row: Row, prompt: str) -> tuple[str, bool]:
-        """The text, and whether all that went into it was blank. Values hold no fields."""
+    def fill(self, row: Row, prompt: str) -> tuple[str, list[str]]:
+        """The text, and the values that went into it, whose own braces are never fields."""
         texts = {"prompt": prompt} if self.uses_prompt else {}
         for name in self.columns:
             value = column(row, name)
@@ -49,10 +49,8 @@ class Template:
                     f"{row.place}: only some rows have the column '{name}', so {{{name}}} in the "
                     "template could also be text. Rename the column."
                 )
-        if not texts:
-            raise InputError("The template has no {prompt}, so every prompt would be the same.")
         text = "".join(
             before + (texts.get(name, f"{{{name}}}") if name else "")
             for before, name in self._parts
         )
-        return text, all(map(is_blank, texts.values()))
+        return text, list(texts.values())

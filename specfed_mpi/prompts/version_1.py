@@ -9,7 +9,7 @@ from typing import Any
 
 from specfed_mpi.prompts.columns import MISSING, column, look_up
 from specfed_mpi.prompts.files import Row, is_blank
-from specfed_mpi.prompts.layout import Prompt
+from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.settings import Settings
 
 _NAMES = (
@@ -41,14 +41,14 @@ def _reference(value: Any) -> str | list[str] | None:
 class Version1Layout:
     unseen: frozenset[str] = frozenset()
 
-    def __init__(self, settings: Settings, template: str) -> None:
-        self._settings, self._template = settings, template
+    def __init__(self, settings: Settings, templates: list[str]) -> None:
+        self._settings, self._template = settings, templates[0]
         self._first: Row | None = None
 
     def _first_has(self, names: Any) -> list[str]:
         return [name for name in names if self._first and column(self._first, name) is not MISSING]
 
-    def prompt(self, index: int, row: Row) -> Prompt:
+    def prompt(self, index: int, row: Row, reference: Any = MISSING) -> Prompt:
         row = row._replace(value=row.stored or row.value)
         settings, self._first = self._settings, self._first or row
         names = set(_FIELD.findall(self._template))
@@ -71,7 +71,7 @@ class Version1Layout:
         return Prompt(
             index,
             [*messages[:-1], messages[-1] | {"content": text}] if messages else text,
-            _reference(column(row, settings.reference_field)),
+            _reference(reference if settings.references else column(row, settings.reference_field)),
             None if identifier is MISSING else identifier,
             all(map(is_blank, texts.values())),
         )

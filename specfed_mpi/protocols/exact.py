@@ -1,6 +1,7 @@
 """The `exact` protocol: the token is argmax p / E^T, found from each worker's few best scores."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from specfed_mpi.errors import JobEnd
+from specfed_mpi.protocols import product
 from specfed_mpi.protocols.cpu_race import best_scores
 from specfed_mpi.protocols.noise import Stream, exponential, keys_of
 from specfed_mpi.protocols.sampling import highest, probabilities, to_host
 from specfed_mpi.protocols.types import (
+    WHOLE,
+    Answers,
     Ballot,
     Candidates,
     Draws,
@@ -21,6 +25,7 @@ from specfed_mpi.protocols.types import (
     Terms,
     Verdict,
     evidence_of,
+    lead_of,
 )
 from specfed_mpi.transport.wire import Wire
 
@@ -28,7 +33,6 @@ ASKS = 4
 _GROWTH = 8
 _LONGEST_CPU_LIST = 256  # the kernel sorts by insertion
 
-Answers = dict[int, Candidates]  # by worker
 Best = tuple[NDArray[np.float32], NDArray[Any], NDArray[np.int64]]  # scores, tokens, counts
 
 
@@ -58,7 +62,7 @@ def _lower_bounds(terms: Terms, answers: Answers) -> tuple[dict[int, float], flo
     """Each sent token's weighted sum, in rank order; and the most that unsent scores can add."""
     lows: dict[int, float] = {}
     root, unsent = _root(terms.sampling), 0.0
-    for worker, (scores, bound) in answers.items():
+    for worker, (scores, bound, _) in answers.items():
         weight = terms.weights[worker]
         unsent += weight * bound**root
         for token, score in scores.items():
@@ -66,7 +70,7 @@ def _lower_bounds(terms: Terms, answers: Answers) -> tuple[dict[int, float], flo
     return lows, unsent
 
 
-def leader(terms: Terms, answers: Answers) -> tuple[int, float, dict[int, float]]:
+def _standings(terms: Terms, answers: Answers) -> tuple[int, float, dict[int, float]]:
     """The token with the best lower bound, that bound, and its rivals' upper bounds.
 
     The rival -1 stands for all unsent tokens, so it wins ties as an unseen lower id would.
@@ -79,9 +83,17 @@ def leader(terms: Terms, answers: Answers) -> tuple[int, float, dict[int, float]
     )
     for token in lows.keys() - {best}:
         rivals[token] = 0.0
-        for worker, (scores, bound) in answers.items():
+        for worker, (scores, bound, _) in answers.items():
             rivals[token] += terms.weights[worker] * scores.get(token, bound) ** root
     return best, lows[best], rivals
+
+
+def leader(terms: Terms, answers: Answers) -> tuple[int, float]:
+    """A guess from some workers' answers, and the logarithm of its lead."""
+    if terms.sampling.is_product:
+        return product.leader(terms, answers)
+    best, low, rivals = _standings(terms, answers)
+    return best, lead_of(low, max(rivals.values()))
 
 
 def winner(terms: Terms, answers: Answers) -> int | None:
@@ -90,19 +102,21 @@ def winner(terms: Terms, answers: Answers) -> int | None:
     first, second, *_ = *sorted(lows.values(), reverse=True), 0.0
     if first > (second + unsent) * (1 + 1e-9):  # most races are not close
         return max(lows, key=lows.__getitem__)
-    best, low, rivals = leader(terms, answers)
+    best, low, rivals = _standings(terms, answers)
     proven = all(low > high or (low == high and best < rival) for rival, high in rivals.items())
     return best if proven else None
 
 
 @dataclass(frozen=True)
 class Race:
-    """Both halves, as neither has any state."""
+    """Both halves, as neither changes as it runs."""
 
     wire: Wire
     reach: float
     cap: int
+    ids: NDArray[np.int64]  # [V]
     uses_triton: bool = False  # on a GPU
+    worker: int = 0
 
     def _best(self, draws: Draws, reach: float, cap: int) -> Best:
         """Each row's scores within reach of its best, at most `cap`; the next one is the bound."""
@@ -116,12 +130,38 @@ class Race:
         counts = ((best[:, :cap] >= best[:, :1] / reach) & (best[:, :cap] > 0)).sum(-1)
         return best, tokens, counts
 
-    def answer(self, draws: Draws, width: int) -> list[bytes]:
+    def _within(self, draws: Draws, width: int, reach: float) -> Best:
         """Each ask reaches further, and the last takes every score."""
         size, growth = len(draws.ids), _GROWTH ** (width - 1)
-        reach, cap = (self.reach * growth) ** (1 / _root(draws.sampling)), self.cap * growth
-        limits = (np.inf, size) if width == ASKS else (reach, min(cap, size))
-        return self.wire.encode_best(*self._best(draws, *limits))
+        reach, cap = (reach * growth) ** (1 / _root(draws.sampling)), self.cap * growth
+        return self._best(draws, *((np.inf, size) if width == ASKS else (reach, min(cap, size))))
+
+    def _product_answer(self, draws: Draws, width: int) -> list[bytes]:
+        reach = np.inf if product.must_send_support(draws, self.worker) else self.reach
+        draws = product.shaped(draws, self.worker)
+        if width == WHOLE:
+            return list(map(self.wire.encode_whole, product.log_scores(draws, self.uses_triton)))
+        answers = [Candidates({}, math.inf)] * len(draws.places)
+        if width:
+            scores, tokens, counts = self._within(draws, width, reach)
+            with np.errstate(divide="ignore"):
+                logs = np.log(scores) * np.float32(_root(draws.sampling))
+            encoded = self.wire.encode_best(logs, tokens, counts)
+            if not any(draws.named or ()):
+                return encoded
+            answers = self.wire.decode_candidates(memoryview(b"".join(encoded)))
+        every = product.log_scores(draws, self.uses_triton)
+        for row, named in enumerate(draws.named or ()):
+            values = every[row, np.searchsorted(self.ids, named)].tolist()
+            answers[row] = answers[row].joined(
+                Candidates(dict(zip(named, values, strict=True)), math.inf)
+            )
+        return list(map(self.wire.encode_candidates, answers))
+
+    def answer(self, draws: Draws, width: int) -> list[bytes]:
+        if draws.sampling.is_product:
+            return self._product_answer(draws, width)
+        return self.wire.encode_best(*self._within(draws, width, self.reach))
 
     def pack(self, answers: list[bytes]) -> bytes:
         return b"".join(answers)
@@ -130,24 +170,33 @@ class Race:
         return {"scheme": None, "audit_cases": []}
 
     def worker_half(self, worker: int) -> "Race":
-        return self
+        return replace(self, worker=worker)
 
     def unpack(self, data: memoryview, count: int) -> list[Candidates]:
         return self.wire.decode_candidates(data)
 
     def guesses(self, draws: Draws) -> list[Guess]:
+        draws = product.shaped(draws, 0) if draws.sampling.is_product else draws
         scores, tokens, _ = self._best(draws, 1, 1)
         return [
-            Guess(token, "draft", evidence_of("draft", *pair))
+            Guess(token, "draft", evidence_of("draft", lead_of(*pair)))
             for token, pair in zip(tokens[:, 0].tolist(), scores[:, :2].tolist(), strict=True)
         ]
 
-    def decide(self, ballot: Ballot) -> Verdict | list[Need]:
+    def _outcome(self, ballot: Ballot) -> int | list[Need]:
+        if ballot.terms.sampling.is_product:
+            return product.winner(ballot, self.ids)
         if (token := winner(ballot.terms, ballot.answers)) is not None:
-            entries = [0] * len(ballot.terms.weights)
-            for worker, answer in ballot.answers.items():
-                entries[worker] = len(answer.scores)
-            return Verdict(token, {"entries": entries, "asks": ballot.asks})
+            return token
         if ballot.asks == ASKS:
             raise JobEnd("Every score at a position is zero, so no token can be chosen.")
         return [Need(worker, ballot.asks + 1) for worker in ballot.answers]
+
+    def decide(self, ballot: Ballot) -> Verdict | list[Need]:
+        if isinstance(outcome := self._outcome(ballot), list):
+            return outcome
+        entries, agrees = [0] * len(ballot.terms.weights), [-1] * len(ballot.terms.weights)
+        for worker, (scores, _, whole) in ballot.answers.items():
+            entries[worker] = len(scores if whole is None else whole)
+            agrees[worker] = next(iter(scores)) == outcome  # its own best comes first
+        return Verdict(outcome, {"entries": entries, "asks": ballot.asks, "agrees": agrees})

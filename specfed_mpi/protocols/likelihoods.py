@@ -4,14 +4,17 @@ They are taken at temperature 1, before any penalty or filter.
 """
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from specfed_mpi.protocols.product import weighted_logs
 from specfed_mpi.protocols.sampling import highest, to_host
-from specfed_mpi.protocols.types import Candidates, Need
+from specfed_mpi.protocols.types import WHOLE, Answers, Candidates, Need, Terms
 
 _SPARE = 3  # entries beyond the top that is wanted, which mostly save another ask
 _GROWTH = 4
@@ -40,59 +43,106 @@ class Likelihoods(NamedTuple):
     top: list[tuple[int, float]]
 
 
-class Inquiry:
+def whole_logs(logits: torch.Tensor) -> NDArray[np.float32]:
+    return to_host(logits.log_softmax(-1)).numpy()
+
+
+class Inquiry(ABC):
     """The server's half, for one position."""
 
     def __init__(self, weights: tuple[float, ...], token: int, top: int) -> None:
-        self._weights, self._token, self._top = weights, token, top
-        self._width = 0
-        self.answers = {w: Candidates({}, 0.0) for w, weight in enumerate(weights) if weight}
+        self._weights, self._token, self.top = weights, token, top
+        self._answers = {w: Candidates({}, 0.0) for w, weight in enumerate(weights) if weight}
 
-    def hear(self, later: dict[int, Candidates]) -> None:
+    def hear(self, later: Answers) -> None:
         for worker, answer in later.items():
-            self.answers[worker] = self.answers[worker].joined(answer)
+            self._answers[worker] = self._answers[worker].joined(answer)
+
+    def is_surely_beaten(self) -> bool:
+        """Whether the answers so far show that another token is likelier."""
+        return False
+
+    @abstractmethod
+    def advance(self) -> Likelihoods | list[Need]:
+        """The result, or what it still takes."""
+
+    def _result(self, own: dict[int, float], mixed: dict[int, float]) -> Likelihoods:
+        """own: the token's, by worker. mixed: the ensemble's, by token."""
+        ranked = sorted(mixed.items(), key=lambda pair: (-pair[1], pair[0]))[: self.top]
+        each = (own.get(worker, -math.inf) for worker in range(len(self._weights)))
+        return Likelihoods(
+            mixed[self._token],
+            [log if log > -math.inf else None for log in each],
+            [(token, log) for token, log in ranked if log > -math.inf],
+        )
+
+
+class MeanInquiry(Inquiry):
+    _width = 0
 
     def _mixed(self, logs: list[float]) -> float:
         if (peak := max(logs)) == -math.inf:
             return peak
-        pairs = zip(self.answers, logs, strict=True)
+        pairs = zip(self._answers, logs, strict=True)
         return peak + math.log(sum(self._weights[w] * math.exp(log - peak) for w, log in pairs))
 
-    def _low(self, token: int) -> float:
-        return self._mixed([a.scores.get(token, -math.inf) for a in self.answers.values()])
+    def _lows(self) -> dict[int, float]:
+        each = [answer.scores for answer in self._answers.values()]
+        seen = {token for scores in each for token in scores}
+        return {t: self._mixed([scores.get(t, -math.inf) for scores in each]) for t in seen}
 
     def _high(self, token: int) -> float:
-        return self._mixed([a.scores.get(token, a.bound) for a in self.answers.values()])
+        return self._mixed([a.scores.get(token, a.bound) for a in self._answers.values()])
 
-    def _nth(self, values: list[float]) -> float:
-        return sorted(values)[-self._top] if len(values) >= self._top else -math.inf
+    def _nth(self, values: Iterable[float]) -> float:
+        return [*sorted(values, reverse=True), *[-math.inf] * self.top][self.top - 1]
+
+    def is_surely_beaten(self) -> bool:
+        return max((lows := self._lows()).values()) > lows[self._token]
 
     def advance(self) -> Likelihoods | list[Need]:
-        """The result, or what it still takes."""
-        answers = self.answers
-        if not (seen := {token for answer in answers.values() for token in answer.scores}):
-            self._width = self._top and self._top + _SPARE
+        answers = self._answers
+        if not (lows := self._lows()):
+            self._width = self.top and self.top + _SPARE
             return [Need(worker, self._width, (self._token,)) for worker in answers]
-        lows = {token: self._low(token) for token in seen}
-        if self._top:
-            highs, floor = {t: self._high(t) for t in seen}, self._nth(list(lows.values()))
+        if self.top:
+            highs, floor = {token: self._high(token) for token in lows}, self._nth(lows.values())
             # Named tokens cannot help once an unseen one could pass the best that they might be.
-            is_narrow = self._high(-1) > self._nth(list(highs.values()))
-            self._width *= _GROWTH if is_narrow else 1
+            if is_narrow := self._high(-1) > self._nth(highs.values()):
+                self._width = max(self._width * _GROWTH, self.top + _SPARE)
             contenders = sorted(t for t, high in highs.items() if high >= floor and high > lows[t])
             needs = [
-                Need(w, self._width * is_narrow, tuple(t for t in contenders if t not in scores))
-                for w, (scores, _) in answers.items()
+                Need(
+                    w, self._width * is_narrow, tuple(t for t in contenders if t not in own.scores)
+                )
+                for w, own in answers.items()
             ]
             if needs := [need for need in needs if need.width or need.tokens]:
                 return needs
-        ranked = sorted(lows.items(), key=lambda pair: (-pair[1], pair[0]))[: self._top]
-        own = {worker: answer.scores[self._token] for worker, answer in answers.items()}
-        return Likelihoods(
-            lows[self._token],
-            [
-                own[w] if own.get(w, -math.inf) > -math.inf else None
-                for w in range(len(self._weights))
-            ],
-            [(token, log) for token, log in ranked if log > -math.inf],
-        )
+        return self._result({w: own.scores[self._token] for w, own in answers.items()}, lows)
+
+
+class ProductInquiry(Inquiry):
+    """A product's normaliser takes whole distributions."""
+
+    def __init__(self, weights: tuple[float, ...], token: int, top: int, ids: NDArray[np.int64]):
+        super().__init__(weights, token, top)
+        self._ids = ids
+
+    def advance(self) -> Likelihoods | list[Need]:
+        answers = self._answers
+        wholes = {w: own.whole for w, own in answers.items() if own.whole is not None}
+        if not wholes:
+            return [Need(worker, WHOLE) for worker in answers]
+        self._answers = {}  # they are large, and a round has many
+        logs = torch.from_numpy(weighted_logs(self._weights, answers)).log_softmax(-1)
+        column = int(np.searchsorted(self._ids, self._token))
+        columns = [column, *logs.topk(min(self.top, len(logs))).indices.tolist()]
+        mixed = dict(zip(self._ids[columns].tolist(), logs[columns].tolist(), strict=True))
+        return self._result({w: float(whole[column]) for w, whole in wholes.items()}, mixed)
+
+
+def inquiry_for(terms: Terms, token: int, top: int, ids: NDArray[np.int64]) -> Inquiry:
+    if terms.sampling.is_product:
+        return ProductInquiry(terms.weights, token, top, ids)
+    return MeanInquiry(terms.weights, token, top)

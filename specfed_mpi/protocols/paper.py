@@ -145,5 +145,6 @@ class Speculation:
         for worker, data in payloads.items():
             entries[worker] = -1 if self._settings.is_custom else self._ks[worker]
             epsilon[worker] = epsilon_of(data)
-        metrics = {"entries": entries, "asks": 1, "epsilon": epsilon, "weights": terms.weights}
+        metrics: dict[str, Any] = {"entries": entries, "asks": 1, "agrees": [-1] * len(entries)}
+        metrics |= {"epsilon": epsilon, "weights": terms.weights}
         return Verdict(int(self._ids[column]), metrics)

@@ -35,11 +35,11 @@ def probabilities(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
         tempered = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
     kept = tempered if sampling.on_models else logits
     if sampling.has_filters:
-        kept = kept.masked_fill(_filtered(tempered, sampling).isneginf(), -torch.inf)
+        kept = kept.masked_fill(filtered(tempered, sampling).isneginf(), -torch.inf)
     return kept.softmax(-1)
 
 
-def _filtered(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+def filtered(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     """The same support as transformers' top-k, top-p and min-p warpers, in that order."""
     if sampling.top_k and sampling.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     import torch
@@ -18,10 +19,12 @@ class Sampling(NamedTuple):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    is_product: bool = False
 
     @property
     def has_filters(self) -> bool:
-        return bool(self.temperature and (self.top_k or self.min_p or (self.top_p or 1) < 1))
+        applies = self.temperature or self.is_product
+        return bool(applies and (self.top_k or self.min_p or (self.top_p or 1) < 1))
 
 
 class Penalties(NamedTuple):
@@ -58,6 +61,8 @@ class Draws(NamedTuple):
     logits: "torch.Tensor"  # [positions, V], after penalties
     places: list[Place]
     ids: "torch.Tensor"  # [V]
+    weights: tuple[float, ...] = (1.0,)
+    named: list[tuple[int, ...]] | None = None  # by position, tokens that the server asks for
 
 
 class Candidates(NamedTuple):
@@ -65,9 +70,14 @@ class Candidates(NamedTuple):
 
     scores: dict[int, float]  # by token id
     bound: float  # no unsent value is larger
+    whole: NDArray[np.float32] | None = None  # [V]
 
     def joined(self, later: "Candidates") -> "Candidates":
-        return Candidates(self.scores | later.scores, min(self.bound, later.bound))
+        return Candidates(self.scores | later.scores, min(self.bound, later.bound), later.whole)
+
+
+Answers = dict[int, Candidates]  # by worker
+WHOLE = 2**32 - 1  # a width: every value, as an array
 
 
 class Need(NamedTuple):
@@ -106,9 +116,12 @@ class Verdict(NamedTuple):
     metrics: dict[str, Any]  # columns for its row in `positions`
 
 
-def evidence_of(source: str, best: float, second: float) -> Evidence:
-    """A guess is as trustworthy as its score is far ahead of the runner-up's."""
-    lead = math.log(best / second) if best > second > 0 else 0.0 if second else math.inf
+def lead_of(best: float, second: float) -> float:
+    return math.log(best / second) if best > second > 0 else 0.0 if second else math.inf
+
+
+def evidence_of(source: str, lead: float) -> Evidence:
+    """A guess is as trustworthy as its score is far ahead of the runner-up's, in nats."""
     return source, int(min(2 * lead, EVIDENCE_LEVELS))
 
 

@@ -40,6 +40,10 @@ def shard_folders(parent: Path) -> dict[int, Path]:
     return {int(number): path for number, path in found.items() if number.isdecimal()}
 
 
+def member_folder(folder: Path, rank: int) -> Path:
+    return folder / f"member-{rank}"
+
+
 @contextmanager
 def _claiming(folder: Path) -> Iterator[None]:
     try:

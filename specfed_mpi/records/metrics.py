@@ -62,6 +62,8 @@ def read_blocks(folder: Path, table: str, names: list[str] | None = None) -> Ite
             if "epsilon" in stored and "weights" not in stored:  # format version 1 had one set
                 weights = (read_manifest(folder) or read_attributes(path))["settings"]["weights"]
                 stored["weights"] = np.broadcast_to(np.float32(weights), stored["epsilon"].shape)
+            if "entries" in stored and "agrees" not in stored:  # nor did it record this
+                stored["agrees"] = np.broadcast_to(np.int8(-1), stored["entries"].shape)
             columns = {name: stored[name] for name in names or TABLES[table] if name in stored}
             rows = max(map(len, columns.values()), default=0)
             for start in range(0, rows, _BLOCK_ROWS):

@@ -49,6 +49,7 @@ TABLES = {
         "draft_position": Column("i2", "tokens", "place in the draft, from 1; 0 if undrafted"),
         "entries": Column("i4", "entries", "token ids sent; -1 for a custom scheme", _WORKER),
         "asks": Column("i1", "count", "asks needed to decide the token"),
+        "agrees": Column("i1", "code", "its own choice was the token: 1, 0; -1 unknown", _WORKER),
         "epsilon": Column("f4", "probability", "ε; the paper's protocols only", _WORKER),
         "weights": Column("f4", "share", "the request's; the paper's protocols only", _WORKER),
         "acceptance": Column("f4", "probability", "α without compression; audit only"),

@@ -59,16 +59,18 @@ def _legend(figure: Figure, columns: int = 3) -> Figure:
 
 def speed(runs: list[Run]) -> Figure:
     """Speed, and time from admission to the first token (median; 5th to 95th percentile)."""
-    figure, (rate, first) = _bar_panels([run.label for run in runs], 2)
+    has_first = any(run.sequences["first_token_seconds"].notna().any() for run in runs)
+    figure, (rate, *others) = _bar_panels([run.label for run in runs], 1 + has_first)
     rate.bar_label(
         rate.barh(range(len(runs)), tables.speed_table(runs)["tokens/s"]), fmt="%.1f", padding=2
     )
     rate.margins(x=0.2)
-    for row, run in enumerate(runs):
-        low, middle, high = run.sequences["first_token_seconds"].quantile([0.05, 0.5, 0.95])
-        first.plot([low, high], [row, row], "C0-", middle, row, "C0o")
     rate.set_xlabel("tokens/s")
-    first.set(xlabel="time to first token (s)", xlim=0)
+    for first in others:
+        for row, run in enumerate(runs):
+            low, middle, high = run.sequences["first_token_seconds"].quantile([0.05, 0.5, 0.95])
+            first.plot([low, high], [row, row], "C0-", middle, row, "C0o")
+        first.set(xlabel="time to first token (s)", xlim=0)
     return figure
 
 
@@ -100,8 +102,10 @@ def workers(runs: list[Run]) -> Figure:
     return _legend(figure, 2)
 
 
-def acceptance(runs: list[Run]) -> Figure:
+def acceptance(runs: list[Run]) -> Figure | None:
     """Acceptance at each place in the draft, given all before it; and tokens gained a round."""
+    if all(run.summary["acceptance_rate"] is None for run in runs):
+        return None
     figure, (by_place, per_round) = _panels(2, 3.4)
     for number, run in enumerate(runs):
         positions = run.table("positions", ["draft_position", "from_draft"])
@@ -113,8 +117,6 @@ def acceptance(runs: list[Run]) -> Figure:
             values, counts = np.unique(gains, return_counts=True)
             per_round.ecdf(values, weights=counts, **style)
     by_place.set(xlabel="draft position", ylabel="acceptance", ylim=(0, 1.05))
-    if not any(run.summary["acceptance_rate"] is not None for run in runs):
-        by_place.set(title="nothing was drafted", xlim=(1, 4))
     by_place.xaxis.get_major_locator().set_params(integer=True)
     per_round.set(xlabel="tokens per sequence in a round", ylabel="share of rounds, cumulative")
     return _legend(figure, 2)
@@ -186,7 +188,7 @@ def bias_against_bytes(runs: list[Run]) -> Figure | None:
     """Bias against bytes. Lines are audits; a lossy run without one shows its bound."""
     points = [run for run in runs if run.summary["scored_positions"] and "audit" not in run.summary]
     audit = tables.audit_table(runs)
-    if audit.empty and not points:
+    if audit.empty and not any(run.summary.get("bias_bound") for run in points):
         return None
     figure, (axes,) = _panels(1, 4.4)
     colors = {"renormalize": "C0", "redistribute": "C1", "exact": "C3", "dense": "0.2"}
@@ -234,5 +236,5 @@ def quality(table: pd.DataFrame) -> Figure | None:
     for axes, (metric, scores) in zip(panels, table.groupby("metric", sort=False), strict=True):
         axes.hlines(range(len(scores)), scores["low"], scores["high"])
         axes.plot(scores["score"], range(len(scores)), "o")
-        axes.set_xlabel({"bleu": "BLEU", "chrf": "chrF"}.get(metric, f"{metric} match (%)"))
+        axes.set_xlabel({"bleu": "BLEU", "chrf": "chrF"}.get(metric, f"{metric} (%)"))
     return figure

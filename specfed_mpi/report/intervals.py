@@ -1,7 +1,8 @@
-"""Estimates from 0 to 100 with 95% intervals. The prompt is the unit, whatever its samples."""
+"""Estimates with 95% intervals. The prompt is the unit, whatever its samples."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,3 +77,17 @@ def _sign_flip_p(gains: Table) -> float:
         return 1.0
     options = {"permutation_type": "samples", "batch": 256, "rng": 0}
     return float(stats.permutation_test([gains], np.sum, **options).pvalue)
+
+
+def compared(
+    estimator: Bootstrap | RightOrWrong, statistics: dict[str, dict[Any, Any]]
+) -> Iterator[tuple[str, Estimate, Estimate]]:
+    """statistics: by label, then by prompt. Yields each estimate, alone and less the first."""
+    first = next(iter(statistics.values()))
+    for label, own in statistics.items():
+        alone = {"prompts": len(own), **estimator.alone(np.array(list(own.values()), float))}
+        paired = {}
+        if own is not first and (shared := sorted(own.keys() & first.keys())):
+            ours, theirs = (np.array([side[key] for key in shared], float) for side in (own, first))
+            paired = estimator.paired(ours, theirs) | {"paired prompts": len(shared)}
+        yield label, alone, paired

@@ -1,7 +1,9 @@
-"""Scores against references."""
+"""Scores against references, for whole runs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,93 +11,82 @@ import pandas as pd
 from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 
-from specfed_mpi.records.generations import read_generations
-from specfed_mpi.report.answers import numeric_answer
-from specfed_mpi.report.intervals import Bootstrap, RightOrWrong
+from specfed_mpi.report.grading import MATCHES, Answer, answers_of, default_metrics
+from specfed_mpi.report.intervals import Bootstrap, RightOrWrong, compared
 from specfed_mpi.report.runs import Run
 
-METRICS = ("bleu", "chrf", "exact", "number")
 
-
-class _Sample(NamedTuple):
-    prompt: int
-    references: tuple[str, ...]
-    text: str
-    is_cut: bool
-
-
-@dataclass
-class _Metric:
-    statistics: Callable[[_Sample], list[Any]]  # they add up over a corpus
+class _Metric(NamedTuple):
+    name: str
+    statistics: Callable[[list[Answer]], Any]  # of one prompt's samples; they add up over a corpus
     estimator: Bootstrap | RightOrWrong
-    signature: Callable[[], str]
+    signature: str
 
 
-def _matching(key: Callable[[str, bool], Any], description: str) -> _Metric:
-    def statistics(sample: _Sample) -> list[Any]:
-        answer = key(sample.text, sample.is_cut)
-        return [answer is not None and any(answer == key(r, False) for r in sample.references), 1]
-
-    return _Metric(statistics, RightOrWrong(), lambda: description)
+def _pass_at(k: int, metric: str, answers: list[Answer]) -> list[float]:
+    """The chance that k of these samples, drawn without replacement, hold a right one."""
+    wrong, k = sum(not answer.is_right(metric) for answer in answers), min(k, len(answers))
+    return [1 - math.comb(wrong, k) / math.comb(len(answers), k), 1]
 
 
-def _sacrebleu(metric: Any) -> _Metric:
-    reference_counts = set()
+def _majority(metric: str, answers: list[Answer]) -> list[float]:
+    """The commonest answer, and the earliest of those that tie."""
+    votes = [answer.extracted(metric) for answer in answers]
+    commonest = Counter(vote for vote in votes if vote not in (None, "")).most_common(1)
+    return [bool(commonest) and answers[votes.index(commonest[0][0])].is_right(metric), 1]
 
-    def statistics(sample: _Sample) -> list[Any]:
-        reference_counts.add(len(sample.references))
-        streams = [[reference] for reference in sample.references]
-        return list(metric._extract_corpus_statistics([sample.text], streams)[0])
 
-    def signature() -> str:
-        metric.num_refs = min(reference_counts) if len(reference_counts) == 1 else -1
-        return str(metric.get_signature())
+def _matching(name: str, samples: int) -> Iterator[_Metric]:
+    yield _Metric(name, partial(_pass_at, 1, name), RightOrWrong(), MATCHES[name][1])
+    if samples > 1:
+        signature = "the commonest answer among a prompt's samples"
+        yield _Metric(f"{name} majority", partial(_majority, name), RightOrWrong(), signature)
+        for k in sorted({*(4**n for n in range(1, 7) if 4**n < samples), samples}):
+            signature = "any of k samples is right"
+            yield _Metric(f"{name} pass@{k}", partial(_pass_at, k, name), RightOrWrong(), signature)
+
+
+def _sacrebleu(name: str, reference_counts: set[int]) -> _Metric:
+    metric: Any = BLEU() if name == "bleu" else CHRF()
+    metric.num_refs = min(reference_counts) if len(reference_counts) == 1 else -1
+    signature = str(metric.get_signature())
+
+    def statistics(answers: list[Answer]) -> Any:
+        streams = [[reference] * len(answers) for reference in answers[0].references]
+        return np.sum(metric._extract_corpus_statistics([a.text for a in answers], streams), 0)
 
     estimator = Bootstrap(lambda total: metric._compute_score_from_stats(total.tolist()).score)
-    return _Metric(statistics, estimator, signature)
+    return _Metric(name, statistics, estimator, signature)
 
 
-def _metric(name: str) -> _Metric:
-    if name in ("bleu", "chrf"):
-        return _sacrebleu(BLEU() if name == "bleu" else CHRF())
-    if name == "exact":
-        return _matching(lambda text, _: text.strip(), "equal but for surrounding white space")
-    return _matching(numeric_answer, "the marked answer, else a whole text's last number")
-
-
-def _samples(run: Run) -> list[_Sample]:
-    samples = []
-    for row in read_generations(run.folder):
-        if (reference := row.get("reference")) is not None:
-            references = (reference,) if isinstance(reference, str) else tuple(reference)
-            text = "" if row["finish_reason"] == "error" else row["text"]
-            samples.append(
-                _Sample(row["index"], references, text, row["finish_reason"] == "length")
-            )
-    return samples
+def _entrants(runs: list[Run]) -> Iterator[tuple[str, list[Answer]]]:
+    """A run of choices has its members' answers in its own rows."""
+    for run in runs:
+        yield run.label, answers_of(run)
+        if run.settings["choices_field"]:
+            yield from ((label, answers_of(run, w)) for w, label in run.member_labels.items())
 
 
 def quality_table(runs: list[Run], metrics: list[str] | None = None) -> pd.DataFrame:
     """Scores from 0 to 100 with 95% intervals, and each run's paired difference from the first."""
-    scored = {run.label: samples for run in runs if (samples := _samples(run))}
-    if not scored:
+    if not (entrants := {label: answers for label, answers in _entrants(runs) if answers}):
         return pd.DataFrame()
-    is_gsm8k = all("####" in s.references[0] for samples in scored.values() for s in samples)
-    results = []
-    for name in metrics or (["number"] if is_gsm8k else ["chrf", "bleu"]):
-        baseline: dict[Any, Any] | None = None
-        for label, samples in scored.items():
-            metric, own = _metric(name), dict[Any, Any]()
-            for sample in samples:
-                key = sample.prompt, sample.references  # so that another data set never pairs
-                own[key] = own.get(key, 0) + np.array(metric.statistics(sample), float)
-            result: dict[str, Any] = {"run": label, "metric": name, "prompts": len(own)}
-            result |= metric.estimator.alone(np.array(list(own.values())))
-            result["% cut by length"] = 100 * np.mean([sample.is_cut for sample in samples])
-            if baseline and (shared := sorted(own.keys() & baseline.keys())):
-                ours, theirs = (np.array([side[k] for k in shared]) for side in (own, baseline))
-                result |= metric.estimator.paired(ours, theirs) | {"paired prompts": len(shared)}
-            baseline = baseline or own
-            results.append(result | {"signature": metric.signature()})
-    table = pd.DataFrame(results).set_index("run")
+    by_prompt: dict[str, dict[Any, list[Answer]]] = {label: defaultdict(list) for label in entrants}
+    everything = [answer for answers in entrants.values() for answer in answers]
+    for label, answers in entrants.items():
+        for answer in answers:  # with the references, so that another data set never pairs
+            by_prompt[label][answer.prompt, answer.references].append(answer)
+    samples = min(max(map(len, prompts.values())) for prompts in by_prompt.values())
+    counts, rows = {len(answer.references) for answer in everything}, []
+    for name in metrics or default_metrics(runs, everything):
+        for metric in _matching(name, samples) if name in MATCHES else [_sacrebleu(name, counts)]:
+            statistics = {
+                label: {key: metric.statistics(answers) for key, answers in prompts.items()}
+                for label, prompts in by_prompt.items()
+            }
+            for label, alone, paired in compared(metric.estimator, statistics):
+                cut = {"% cut by length": 100 * np.mean([a.is_cut for a in entrants[label]])}
+                own = {"run": label, "metric": metric.name, **alone, **cut, **paired}
+                rows.append(own | {"signature": metric.signature})
+    table = pd.DataFrame(rows).set_index("run")
     return table[[*table.columns.drop("signature"), "signature"]]

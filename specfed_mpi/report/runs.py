@@ -13,7 +13,7 @@ import pandas as pd
 from specfed_mpi.errors import InputError
 from specfed_mpi.records import metrics
 from specfed_mpi.records import summary as summaries
-from specfed_mpi.records.folder import is_finished, shard_folders
+from specfed_mpi.records.folder import is_finished, member_folder, shard_folders
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.manifest import Manifest, checked, read_manifest
 from specfed_mpi.records.schema import TABLES
@@ -38,6 +38,8 @@ class Run:
     folder: Path
     manifest: Manifest
     label: str
+    is_member: bool = False
+    has_company: bool = False  # of other runs that are not its members
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -52,6 +54,35 @@ class Run:
             return dict(json.loads((self.folder / summaries.FILE_NAME).read_bytes()))
         except ValueError:
             raise InputError(f"{self.folder / summaries.FILE_NAME} is damaged.") from None
+
+    @property
+    def member_labels(self) -> dict[int, str]:
+        """By worker. A run with one worker, or of one member, has none."""
+        names = [Path(worker["name"]).name for worker in self.manifest["workers"]]
+        if len(set(names)) < len(names):
+            names = [f"{name} (rank {rank})" for rank, name in enumerate(names, 1)]
+        prefix = f"{self.label}: " * self.has_company
+        is_alone = self.is_member or len(names) == 1
+        return {} if is_alone else {worker: prefix + name for worker, name in enumerate(names)}
+
+    @property
+    def members(self) -> list["Run"]:
+        """The runs that --with-members has made."""
+        found = (
+            (member_folder(self.folder, w + 1), name) for w, name in self.member_labels.items()
+        )
+        return [
+            Run(folder, manifest, label, is_member=True)
+            for folder, label in found
+            if (manifest := read_manifest(folder))
+        ]
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """Each sample's, by the default metrics."""
+        from specfed_mpi.report.grading import sample_scores
+
+        return sample_scores(self)
 
     def _suffixes(self, axis: str) -> list[str]:
         if axis == "worker":
@@ -143,7 +174,7 @@ def _label(run: Run, names: list[str]) -> str:
 
 
 def load_runs(paths: Iterable[str | Path]) -> list[Run]:
-    """Opens several runs, and labels each by the settings in which they differ."""
+    """Opens several runs, labelled by the settings in which they differ. Members follow theirs."""
     runs = [load_run(path) for path in paths]
     names = differing_settings(runs)
     # While labels are long, drop the settings that the others make unnecessary.
@@ -157,4 +188,9 @@ def load_runs(paths: Iterable[str | Path]) -> list[Run]:
     if len({run.label for run in runs}) < len(runs):
         for number, run in enumerate(runs, 1):
             run.label = f"{number}: {run.label}"
-    return runs
+    for run in runs:
+        run.has_company = len(runs) > 1
+        shows_members = run.members or run.settings["score"] or run.settings["choices_field"]
+        if not run.has_company and run.member_labels and shows_members:
+            run.label = "ensemble"
+    return [one for run in runs for one in (run, *run.members)]

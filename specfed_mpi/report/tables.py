@@ -39,6 +39,7 @@ def tokens_per_round(run: Run) -> Any:
 
 def settings_table(runs: list[Run]) -> pd.DataFrame:
     """Every setting in which the runs differ."""
+    runs = [run for run in runs if not run.is_member]
     names = differing_settings(runs)
     rows = [{name: shown_setting(run, name) or None for name in names} for run in runs]
     return pd.DataFrame(rows, index=[run.label for run in runs])
@@ -81,6 +82,8 @@ def worker_table(runs: list[Run]) -> pd.DataFrame:
         waits, slowest = run.rounds["wait_seconds"].to_numpy(), compute.argmax(1)
         hosts = run.manifest["attempts"][-1]["hosts"]
         for worker, model in enumerate(run.manifest["workers"]):
+            if run.is_member and not run.settings["weights"][worker]:
+                continue
             rows.append(
                 {
                     "run": run.label,
@@ -95,6 +98,22 @@ def worker_table(runs: list[Run]) -> pd.DataFrame:
                 }
             )
     return pd.DataFrame(rows).set_index("run")
+
+
+def agreement_table(runs: list[Run]) -> pd.DataFrame:
+    """How often each worker's own choice, under the same noise, was the ensemble's token."""
+    rows = {}
+    for run in runs:
+        for worker, label in run.member_labels.items():
+            codes = run.table("positions", ["agrees"])[f"agrees_{worker + 1}"]
+            if (known := codes[codes >= 0]).size:
+                weight = run.settings["weights"][worker]
+                rows[label] = {
+                    "weight": weight,
+                    "% of tokens": 100 * known.mean(),
+                    "tokens": known.size,
+                }
+    return pd.DataFrame.from_dict(rows, orient="index")
 
 
 def audit_table(runs: list[Run]) -> pd.DataFrame:

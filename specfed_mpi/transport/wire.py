@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from specfed_mpi.protocols.types import Candidates, Terms, id_type
 
-_ROUND = struct.Struct("<B?HI")  # operation, starts afresh, released slots, bytes of admissions
+_ROUND = struct.Struct("<B?HII")  # operation, starts afresh, slots, bytes of admissions and texts
 _LONG = 255  # in a count's one byte: four more follow
+_WHOLE = 254  # in its place: four bytes of length, then every value
 
 
 class Operation(IntEnum):
@@ -60,6 +61,7 @@ class Round:
     released: list[int] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
+    texts: list[Question] = field(default_factory=list)  # to score, right after their prompts
     starts_afresh: bool = False  # all sequences go, and all that the caches hold
 
 
@@ -94,18 +96,20 @@ class Wire:
         # Pickle writes an object once, so the samples of a prompt share its tokens and terms.
         admitted = pickle.dumps(list(map(tuple, message.admitted))) if message.admitted else b""
         released = struct.pack(f"<{len(message.released)}H", *message.released)
-        head = Operation.SCORE, message.starts_afresh, len(message.released), len(admitted)
-        return (
-            _ROUND.pack(*head) + released + admitted + self._encode_records(message.entries, "IIH")
-        )
+        texts = self._encode_records(message.texts, "II")
+        sizes = len(message.released), len(admitted), len(texts)
+        head = _ROUND.pack(Operation.SCORE, message.starts_afresh, *sizes)
+        return head + released + admitted + texts + self._encode_records(message.entries, "IIH")
 
     def decode_round(self, data: memoryview) -> Round:
-        _, starts_afresh, released, size = _ROUND.unpack_from(data)
-        start = _ROUND.size + 2 * released
+        _, starts_afresh, slots, *sizes = _ROUND.unpack_from(data)
+        ends = accumulate([2 * slots, *sizes, len(data)], initial=_ROUND.size)
+        released, admitted, texts, entries = (data[start:end] for start, end in pairwise(ends))
         return Round(
-            list(struct.unpack_from(f"<{released}H", data, _ROUND.size)),
-            list(map(Admission._make, pickle.loads(data[start : start + size]))) if size else [],
-            self._decode_records(data[start + size :], "IIH", Entry),
+            list(struct.unpack(f"<{slots}H", released)),
+            list(map(Admission._make, pickle.loads(admitted))) if admitted else [],
+            self._decode_records(entries, "IIH", Entry),
+            self._decode_records(texts, "II", Question),
             starts_afresh,
         )
 
@@ -121,11 +125,14 @@ class Wire:
         """Per row: its count, that many ids and scores, and the next score, which is the bound."""
         ids, values = tokens.astype(self._id_type), np.ascontiguousarray(scores, "<f4")
         return [
-            (bytes([count]) if count < _LONG else struct.pack("<BI", _LONG, count))
+            (bytes([count]) if count < _WHOLE else struct.pack("<BI", _LONG, count))
             + ids[row, :count].tobytes()
             + values[row, : count + 1].tobytes()
             for row, count in enumerate(counts.tolist())
         ]
+
+    def encode_whole(self, values: NDArray[np.float32]) -> bytes:
+        return struct.pack("<BI", _WHOLE, len(values)) + values.astype("<f4", copy=False).tobytes()
 
     def encode_candidates(self, row: Candidates) -> bytes:
         scores = np.array([[*row.scores.values(), row.bound]], np.float32)
@@ -135,8 +142,12 @@ class Wire:
         offset, rows, entry_size = 0, [], self._id_type.itemsize + 4
         while offset < len(data):
             count, offset = data[offset], offset + 1
-            if count == _LONG:
+            if (kind := count) >= _WHOLE:
                 count, offset = struct.unpack_from("<I", data, offset)[0], offset + 4
+            if kind == _WHOLE:
+                rows.append(Candidates({}, np.inf, np.frombuffer(data, "<f4", count, offset)))
+                offset += 4 * count
+                continue
             values = struct.unpack_from(f"<{count}{self._id}{count + 1}f", data, offset)
             offset += count * entry_size + 4
             rows.append(

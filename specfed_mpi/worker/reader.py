@@ -20,6 +20,7 @@ At = tuple[int, int]  # slot, position in the continuation
 class Rows(NamedTuple):
     logits: torch.Tensor  # [positions, V], as the model gave them
     at: list[At]
+    named: list[tuple[int, ...]] | None = None  # by position, tokens that the server asks for
 
 
 class Reader:
@@ -66,19 +67,17 @@ class Reader:
     @torch.inference_mode()
     def apply(self, rows: Rows, function: Callable[[Draws], list[Result]]) -> list[Result]:
         """Calls `function` on positions that are sampled alike, few enough to bound its memory."""
-        groups: dict[Sampling, list[int]] = defaultdict(list)
+        groups: dict[tuple[Sampling, tuple[float, ...]], list[int]] = defaultdict(list)
         for row, (slot, _) in enumerate(rows.at):
-            groups[self._samples[slot][0].sampling].append(row)
+            groups[self._samples[slot][0][:2]].append(row)
         results: dict[int, Result] = {}
-        for sampling, members in groups.items():
+        for members in groups.values():
             for start in range(0, len(members), self.chunk_rows):
                 chunk = members[start : start + self.chunk_rows]
-                results.update(
-                    zip(chunk, function(self._draws(sampling, rows, chunk)), strict=True)
-                )
+                results.update(zip(chunk, function(self._draws(rows, chunk)), strict=True))
         return [results[row] for row in range(len(rows.at))]
 
-    def _draws(self, sampling: Sampling, rows: Rows, chunk: list[int]) -> Draws:
+    def _draws(self, rows: Rows, chunk: list[int]) -> Draws:
         places, changed = [], []
         for number, row in enumerate(chunk):
             slot, position = rows.at[row]
@@ -97,4 +96,5 @@ class Reader:
             if terms.healed and not position:
                 misfits = self._misfits(terms.healed).to(logits.device)
                 logits[number].masked_fill_(misfits, -torch.inf)
-        return Draws(sampling, logits, places, self._ids)
+        named = rows.named and [rows.named[row] for row in chunk]
+        return Draws(terms.sampling, logits, places, self._ids, terms.weights, named)

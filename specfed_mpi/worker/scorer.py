@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,7 +15,7 @@ from specfed_mpi.models.text import Misfits
 from specfed_mpi.models.vocabulary import ModelView
 from specfed_mpi.protocols import likelihoods
 from specfed_mpi.protocols.base import WorkerHalf
-from specfed_mpi.protocols.types import Draws, Need, Place, Sampling
+from specfed_mpi.protocols.types import WHOLE, Draws, Need, Place, Sampling
 from specfed_mpi.transport.wire import Question, Round, Wire
 from specfed_mpi.worker.reader import At, Reader, Rows
 
@@ -85,6 +86,8 @@ class Scorer:
         for slot, workers, *sequence in message.admitted:
             if workers >> self._worker & 1:
                 self.reader.admit(slot, *sequence)  # type: ignore[arg-type]
+        if message.texts:
+            return self._read([text for text in message.texts if text.workers >> self._worker & 1])
         feeds = []
         for slot, workers, settled, keep, wanted, tokens in message.entries:
             if workers >> self._worker & 1:
@@ -97,6 +100,25 @@ class Scorer:
             self._held.add(rows)
             answers += self.reader.apply(rows, self._first_answer)
         return self._protocol.pack(answers), self.reader.runner.rows_computed
+
+    def _read(self, texts: list[Question]) -> tuple[bytes, int]:
+        """Each token's log-probability, with the top at its position."""
+        feeds = [Feed(text.slot, 0, text.tokens[:-1], len(text.tokens)) for text in texts]
+        needs = (
+            Need(self._worker, text.width, (token,)) for text in texts for token in text.tokens
+        )
+        answers, size = [], self.reader.chunk_rows
+        for rows in self.reader.read(feeds) if feeds else ():
+            self._held.add(rows)
+            for logits in rows.logits.split(size):
+                answers += self._logs(logits, list(islice(needs, len(logits))))
+        return b"".join(answers), self.reader.runner.rows_computed * bool(feeds)
+
+    def _logs(self, logits: torch.Tensor, needs: list[Need]) -> list[bytes]:
+        if needs[0].width == WHOLE:
+            return list(map(self._wire.encode_whole, likelihoods.whole_logs(logits)))
+        found = likelihoods.look_up(logits, self.reader.ids, needs)
+        return list(map(self._wire.encode_candidates, found))
 
     def _answer(
         self, questions: list[Question], function: Callable[[Rows, list[Need]], list[bytes]]
@@ -115,13 +137,10 @@ class Scorer:
 
     def ask_again(self, questions: list[Question]) -> bytes:
         def wider(rows: Rows, needs: list[Need]) -> list[bytes]:
+            rows = rows._replace(named=[need.tokens for need in needs])
             return self.reader.apply(rows, partial(self._protocol.answer, width=needs[0].width))
 
         return self._answer(questions, wider)
 
     def look_up(self, questions: list[Question]) -> bytes:
-        def logs(rows: Rows, needs: list[Need]) -> list[bytes]:
-            found = likelihoods.look_up(rows.logits, self.reader.ids, needs)
-            return list(map(self._wire.encode_candidates, found))
-
-        return self._answer(questions, logs)
+        return self._answer(questions, lambda rows, needs: self._logs(rows.logits, needs))

@@ -77,7 +77,9 @@ class Worker:
         with self._link.heartbeat.demanding():
             if request[0] == Operation.SCORE:
                 message = wire.decode_round(request)
-                return self._in_turn(message.entries, partial(scorer.score, message))
+                return self._in_turn(
+                    [*message.entries, *message.texts], partial(scorer.score, message)
+                )
             questions = wire.decode_questions(request)
             answer = scorer.look_up if request[0] == Operation.LOOK_UP else scorer.ask_again
             return self._in_turn(questions, lambda: (answer(questions), 0))

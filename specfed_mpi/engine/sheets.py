@@ -1,0 +1,76 @@
+"""Turns prompts and their texts into windows to score."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from specfed_mpi.engine.intake import Intake
+from specfed_mpi.engine.request import Request
+from specfed_mpi.engine.scoring import Sheet, Text, Window
+from specfed_mpi.errors import InputError
+from specfed_mpi.prompts.prompt import Prompt
+
+Contexts = dict[int, list[int]]  # by worker
+
+
+class SheetMaker:
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+
+    def _contexts(self, prompt: Prompt, workers: list[int]) -> tuple[Contexts, str]:
+        """And the white space that a raw prompt hands over, since it starts the next token."""
+        encoders, settings = self._intake.encoders, self._intake.settings
+        if prompt.token_ids:
+            return self._intake.given_tokens(prompt, workers, spare=0), ""
+        if prompt.is_empty:
+            return {worker: encoders[worker].start() for worker in workers}, ""
+        whole = {worker: prompt.conversation(settings, worker) for worker in workers}
+        parts = {worker: encoders[worker].without_end_space(own) for worker, own in whole.items()}
+        spaces = {space for _, space in parts.values()}
+        if settings.heal == "on" and len(spaces) == 1:
+            return {w: encoders[w].encode(own) for w, (own, _) in parts.items()}, spaces.pop()
+        return {worker: encoders[worker].encode(own) for worker, own in whole.items()}, ""
+
+    def _windows(self, request: Request, contexts: Contexts, tokens: list[int]) -> Iterator[Window]:
+        """The first follows the whole prompt. A later one follows as much as fits before it."""
+        sizes = {worker: self._intake.encoders[worker].card.context for worker in contexts}
+        start, end = 0, min(sizes[w] + 1 - len(context) for w, context in contexts.items())
+        while start < len(tokens):
+            own = tokens[start:end]
+            before = {
+                worker: tuple([*context, *tokens[:start]][len(own) - sizes[worker] - 1 :])
+                for worker, context in contexts.items()
+            }
+            yield Window(replace(request, tokens=before), own)
+            start, end = end, end + min(sizes.values())
+
+    def _texts(self, prompt: Prompt, contents: list[str], own: dict[str, Any]) -> Iterator[Text]:
+        intake, workers = self._intake, self._intake.workers(own)
+        if not contents and not prompt.reference_token_ids:
+            raise InputError("There is no text to score.")
+        contexts, space = self._contexts(prompt, workers)
+        request = Request(prompt, [], intake.terms(prompt, own), logprobs=own["logprobs"])
+        encoder = intake.encoders[workers[0]]
+        for content in contents or [""]:
+            tokens = prompt.reference_token_ids or encoder.continuation(
+                [] if prompt.is_empty else contexts[workers[0]], space + content, intake.decoder
+            )
+            if unknown := set(tokens) - intake.vocabulary.members:
+                raise InputError(f"The text has the token {min(unknown)}, which a worker lacks.")
+            if not tokens:
+                raise InputError(f"The text has no tokens for {encoder.card.name}.")
+            yield Text(content, list(self._windows(request, contexts, tokens)))
+
+    def sheets(
+        self, prompts: Iterable[Prompt], done: Container[tuple[int, int]]
+    ) -> Iterator[Sheet]:
+        """done: (index, sample) of those to leave out."""
+        for prompt in prompts:
+            for sample in range(prompt.count_samples(self._intake.settings)):
+                if (prompt.index, sample) not in done:
+                    contents = prompt.choices or prompt.references[sample : sample + 1]
+                    try:
+                        texts = list(self._texts(prompt, contents, self._intake.own(prompt)))
+                        yield Sheet(prompt, sample, texts)
+                    except InputError as error:
+                        yield Sheet(prompt, sample, error=str(error))

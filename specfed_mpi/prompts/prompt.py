@@ -1,0 +1,53 @@
+"""A row once it has been read."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from specfed_mpi.prompts.conversations import Conversation, Messages
+from specfed_mpi.settings import Settings, for_worker
+
+Content = str | Messages
+_ALWAYS_STORED = ("index", "content", "reference", "id", "is_empty")
+
+
+@dataclass
+class Prompt:
+    index: int
+    content: Content  # after the template; the first worker's if they differ
+    reference: Any = None
+    id: Any = None
+    is_empty: bool = False
+    is_raw: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # the row's own
+    request: dict[str, Any] | None = None  # what OpenAI's batch format needs for its answer
+    contents: list[Content] | None = None  # by worker, where each has its own template
+    choices: list[str] | None = None
+    token_ids: list[list[int]] | None = None  # in place of content: for all, or by worker
+    reference_token_ids: list[int] | None = None
+
+    def stored(self) -> dict[str, Any]:
+        """What a run's digest covers."""
+        return {
+            name: value for name, value in vars(self).items() if value or name in _ALWAYS_STORED
+        }
+
+    @property
+    def references(self) -> list[str]:
+        return [self.reference] if isinstance(self.reference, str) else self.reference or []
+
+    def count_samples(self, settings: Settings) -> int:
+        """Scoring gives a row for each reference."""
+        if settings.is_scoring:
+            return max(len(self.references), 1) if settings.score else 1
+        return int(self.settings.get("samples", settings.samples))
+
+    def conversation(self, settings: Settings, worker: int = 0) -> Conversation:
+        content, own = self.contents[worker] if self.contents else self.content, self.settings
+        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        system = for_worker(settings.system, worker)
+        return Conversation(
+            [{"role": "system", "content": system}, *turns] if system else turns,
+            own.get("tools", settings.tools) or None,
+            settings.chat_template_kwargs | own.get("chat_template_kwargs", {}),
+            self.is_raw,
+        )

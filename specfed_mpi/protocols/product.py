@@ -1,0 +1,103 @@
+"""`exact` for --combine product: the token is argmax Σ wᵢ·log(pᵢ / E^T).
+
+Values on the wire are those logarithms. A token that any worker rules out is ruled out.
+"""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from specfed_mpi.errors import JobEnd
+from specfed_mpi.protocols.noise import Stream, exponential
+from specfed_mpi.protocols.sampling import filtered, to_host
+from specfed_mpi.protocols.types import WHOLE, Answers, Ballot, Draws, Need, Sampling, Terms
+
+_WIDEST = 3
+_MOST_ASKS = 5  # before every score is taken
+
+
+def shaped(draws: Draws, worker: int) -> Draws:
+    """Only the first worker filters, at temperature 0 too, so the support is never empty."""
+    sampling, logits = draws.sampling, draws.logits
+    if sampling.has_filters and not any(draws.weights[:worker]):
+        tempered = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature or 1, 1e-30)
+        logits = logits.masked_fill(filtered(tempered, sampling).isneginf(), -torch.inf)
+    return draws._replace(logits=logits, sampling=Sampling(sampling.temperature))
+
+
+def must_send_support(draws: Draws, worker: int) -> bool:
+    """A negative weight bounds nothing, so only the filters can rule unsent tokens out."""
+    is_first = not any(draws.weights[:worker])
+    return is_first and draws.sampling.has_filters and min(draws.weights) < 0
+
+
+def log_scores(draws: Draws, uses_triton: bool) -> NDArray[np.float32]:
+    """[positions, V] of shaped draws"""
+    logs = draws.logits.log_softmax(-1)
+    if temperature := draws.sampling.temperature:
+        logs -= exponential(draws.places, Stream.RACE, draws.ids, uses_triton).log_() * temperature
+    return to_host(logs).numpy()
+
+
+def weighted_logs(weights: tuple[float, ...], answers: Answers) -> NDArray[np.float64]:
+    """[V], from whole answers."""
+    rows = np.array([answer.whole for answer in answers.values()], np.float64)
+    is_out = np.isneginf(rows).any(0)
+    totals = np.einsum("w,wv->v", [weights[w] for w in answers], np.where(is_out, 0, rows))
+    return np.where(is_out, -np.inf, totals)
+
+
+def _ceiling(weights: tuple[float, ...], answers: Answers, token: int) -> float:
+    """The most that a token's total can be; -1 stands for all unsent ones."""
+    total = 0.0
+    for worker, answer in answers.items():
+        value = answer.scores.get(token, answer.bound)
+        if value == -math.inf:
+            return value
+        is_open = weights[worker] < 0 and token not in answer.scores
+        total += math.inf if is_open else weights[worker] * value
+    return total
+
+
+def leader(terms: Terms, answers: Answers) -> tuple[int, float]:
+    """A guess from some workers' answers, and the logarithm of its lead."""
+    weights = tuple(map(abs, terms.weights))
+    sent = sorted({token for answer in answers.values() for token in answer.scores})
+    totals = {token: _ceiling(weights, answers, token) for token in (*sent, -1)}
+    best = max(sent, key=totals.__getitem__)
+    first = totals.pop(best)
+    lead = (first - max(totals.values())) / sum(weights[worker] for worker in answers)
+    return best, lead if lead > 0 else 0.0
+
+
+def winner(ballot: Ballot, ids: NDArray[np.int64]) -> int | list[Need]:
+    """The ensemble's token, or what it would take to prove which it is."""
+    answers, weights = ballot.answers, ballot.terms.weights
+    if all(answer.whole is not None for answer in answers.values()):
+        totals = weighted_logs(weights, answers)
+        if totals.max() == -np.inf:
+            raise JobEnd("The workers rule out each other's tokens, so none can be chosen.")
+        return int(ids[totals.argmax()])
+    sent = sorted({token for answer in answers.values() for token in answer.scores})
+    ceilings = {token: _ceiling(weights, answers, token) for token in (-1, *sent)}
+    known = [t for t in sent if all(t in answer.scores for answer in answers.values())]
+    best = max(known, key=lambda token: ceilings[token], default=None)
+    floor = -math.inf if best is None else ceilings[best]
+    rivals = [t for t, top in ceilings.items() if t not in known and -math.inf < top >= floor]
+    if best is not None and floor > -math.inf and not rivals:
+        return int(best)
+    is_unbounded = ceilings[-1] == math.inf and not ballot.terms.sampling.has_filters
+    if not rivals or is_unbounded or ballot.asks >= _MOST_ASKS:
+        return [Need(worker, WHOLE) for worker in answers]
+    width = min(ballot.asks + 1, _WIDEST) if rivals[0] == -1 else 0
+    needs = (
+        Need(
+            worker,
+            width if weights[worker] > 0 or worker == min(answers) else 0,
+            tuple(token for token in rivals if token >= 0 and token not in answer.scores),
+        )
+        for worker, answer in answers.items()
+    )
+    return [need for need in needs if need.width or need.tokens]

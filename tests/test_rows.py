@@ -164,7 +164,7 @@ def test_what_cannot_reach_it_is_refused_by_name(select, render, row, card, mess
 def test_settings_are_found_wherever_they_stand(select, tmp_path):
     neutral = {"response_format": {"type": "text"}, "stream": False, "min_tokens": 0, "seed": None}
     rows = [
-        {"prompt": "a", "Max_Tokens": 3, "temperature": 0.5, "stop": "\n"},
+        {"prompt": "a", "Max Tokens": 3, "top_p": float("nan"), "temperature": 0.5, "stop": "\n"},
         {"prompt": "a", "sampling_params": {"max_tokens": 3, "temperature": 0.5, "stop": ["\n"]}},
         batch(
             messages=[ASK],

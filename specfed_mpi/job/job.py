@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from copy import copy
 from datetime import datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,11 @@ if TYPE_CHECKING:
     from specfed_mpi.engine.deployment import Deployment
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numba", "numpy", "mpi4py", "h5py")
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
 
 
 def run_job(settings: Settings, link: Link, stop: StopSignal) -> None:
@@ -118,7 +124,7 @@ class Job:
             "threads": deployment.resources.threads,
             "turns": deployment.resources.turns,
             "batch_size": deployment.resources.batch_size,
-            "versions": versions | {name: version(name) for name in _LIBRARIES},
+            "versions": versions | _library_versions(),
             "settings": self._settings.model_dump(include=SPEED_SETTINGS | EXACT_SPEED_SETTINGS),
         }
 

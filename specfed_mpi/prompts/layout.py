@@ -16,7 +16,7 @@ from specfed_mpi.prompts.columns import (
 from specfed_mpi.prompts.conversations import Messages, read_messages
 from specfed_mpi.prompts.files import Row, is_blank, with_numbers
 from specfed_mpi.prompts.prompt import Content, Prompt
-from specfed_mpi.prompts.row_settings import SETTING_COLUMNS, own_settings
+from specfed_mpi.prompts.row_settings import SETTING_COLUMNS, own_settings, setting_name
 from specfed_mpi.prompts.templates import Template
 from specfed_mpi.settings import Settings, listed
 
@@ -94,7 +94,7 @@ class Layout:
                 candidates,
                 self._settings.id_field or identifier,
                 system,
-                bool(free & SETTING_COLUMNS),
+                not SETTING_COLUMNS.isdisjoint(map(setting_name, free)),
             )
             if len(self._all_names) < _MOST_COLUMN_SETS:
                 self._all_names |= dict.fromkeys(sorted(keys))
@@ -264,12 +264,14 @@ class Layout:
         """What was made of the rows, where that is not plain from the command."""
         read = {name.partition(".")[0] for name in self._read}
         read |= SETTING_COLUMNS - {"body"} if self._settings.row_settings == "on" else set()
-        unread = [name for name in self._all_names if name and name not in read]
+        unread = [
+            name for name in self._all_names if name and not {name, setting_name(name)} & read
+        ]
         notes = [
             self._set and f"Rows set their own {', '.join(sorted(self._set))}.",
             unread and f"These columns are not used: {', '.join(unread)[:300]}.",
             self._prefills
-            and f"{self._prefills} conversations end with the assistant's message, "
-            "which is continued. To have it answered afresh, remove it.",
+            and f"A last message from the assistant is continued, in {self._prefills} of the rows. "
+            "To have it written afresh, remove it.",
         ]
         return [note for note in notes if isinstance(note, str)]

@@ -56,6 +56,11 @@ _fields: dict[str, Any] = {
 _Checked = create_model("_Checked", __config__=Settings.model_config, **_fields)
 
 
+def setting_name(column: Any) -> str:
+    """A spreadsheet's header may say Max Tokens."""
+    return str(column).strip().lower().replace(" ", "_").replace("-", "_")
+
+
 def _as_meant(key: str, value: Any) -> Any:
     """Undoes what tables and other engines' conventions do to a value."""
     if key in ("stop", "weights") and isinstance(value, str):
@@ -90,9 +95,10 @@ def _pairs(
 ) -> Iterator[tuple[str, Any]]:
     """path: where `holder` stands in the row; empty at the top, where other columns are data."""
     for spelling, value in holder.items():
-        key = str(spelling).strip().lower()
-        is_absent = value in (None, "", [], {}) if key == "stop" else is_blank(value) or value == {}
-        is_used = path + key in used or (path and any(u.startswith(f"{path}{key}.") for u in used))
+        name, key = str(spelling).strip().lower(), setting_name(spelling)
+        # pandas writes NaN for what is missing, and white space can be a stop string.
+        is_absent = value in (None, "", [], {}, "NaN") or (key != "stop" and is_blank(value))
+        is_used = path + name in used or (path and any(u.startswith(f"{path}{key}.") for u in used))
         if is_used or is_absent or (path and key in _NO_EFFECT):
             continue
         if key in _HOLDERS and isinstance(value, dict):
@@ -103,9 +109,9 @@ def _pairs(
             if with_numbers(value) not in UNSUPPORTED.get(key, ()):
                 raise InputError(f"{place} sets {path}{key}, which is not supported. Remove it.")
         elif isinstance(value, dict) and key not in ("meta", "metadata"):
-            for name in sorted(value.keys() & _UNMISTAKABLE):
-                if not {key, f"{key}.{name}"} & used:
-                    raise InputError(f"{place} sets {key}.{name}. Move it to the top of the row.")
+            for inner in sorted(value.keys() & _UNMISTAKABLE):
+                if f"{name}.{inner}" not in used:
+                    raise InputError(f"{place} sets {name}.{inner}. Move it to the top of the row.")
 
 
 def own_settings(

@@ -31,6 +31,7 @@ from specfed_mpi.transport.wire import Wire
 
 ASKS = 4
 _GROWTH = 8
+_LEAST_SCORE = np.float32(1e-30)
 _LONGEST_CPU_LIST = 256  # the kernel sorts by insertion
 
 Best = tuple[NDArray[np.float32], NDArray[Any], NDArray[np.int64]]  # scores, tokens, counts
@@ -137,6 +138,12 @@ class Race:
         return self._best(draws, *((np.inf, size) if width == ASKS else (reach, min(cap, size))))
 
     def _product_answer(self, draws: Draws, width: int) -> list[bytes]:
+        if width == 1 and product.only_guesses(draws, self.worker):
+            kept, offsets = product.plausible(draws)
+            scores, tokens, counts = self._within(kept, width, self.reach)
+            # A bound of 0 would rule the unsent tokens out.
+            logs = np.log(scores.clip(_LEAST_SCORE)) * np.float32(_root(draws.sampling))
+            return self.wire.encode_best(logs + offsets, tokens, counts)
         reach = np.inf if product.must_send_support(draws, self.worker) else self.reach
         draws = product.shaped(draws, self.worker)
         if width == WHOLE:

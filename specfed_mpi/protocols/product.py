@@ -18,12 +18,30 @@ _WIDEST = 3
 _MOST_ASKS = 5  # before every score is taken
 
 
+def _filtered_out(draws: Draws) -> torch.Tensor:
+    logits, temperature = draws.logits, max(draws.sampling.temperature or 1, 1e-30)
+    tempered = (logits - logits.amax(-1, keepdim=True)) / temperature
+    return filtered(tempered, draws.sampling).isneginf()
+
+
+def only_guesses(draws: Draws, worker: int) -> bool:
+    """A later worker of negative weight proves nothing by its top, which serves as a guess."""
+    return draws.sampling.has_filters and draws.weights[worker] < 0 < sum(
+        map(abs, draws.weights[:worker])
+    )
+
+
+def plausible(draws: Draws) -> tuple[Draws, NDArray[np.float32]]:
+    """As if this worker filtered, and [positions, 1]: what that takes from each logarithm."""
+    kept = shaped(draws, 0)
+    return kept, to_host(kept.logits.logsumexp(-1, True) - draws.logits.logsumexp(-1, True)).numpy()
+
+
 def shaped(draws: Draws, worker: int) -> Draws:
     """Only the first worker filters, at temperature 0 too, so the support is never empty."""
     sampling, logits = draws.sampling, draws.logits
     if sampling.has_filters and not any(draws.weights[:worker]):
-        tempered = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature or 1, 1e-30)
-        logits = logits.masked_fill(filtered(tempered, sampling).isneginf(), -torch.inf)
+        logits = logits.masked_fill(_filtered_out(draws), -torch.inf)
     return draws._replace(logits=logits, sampling=Sampling(sampling.temperature))
 
 

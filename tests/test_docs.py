@@ -1,0 +1,77 @@
+"""The recipes run as they are written, on tiny models, and every link leads somewhere."""
+
+import json
+import re
+import shlex
+
+import driver
+import pytest
+from mpi_jobs import ROOT
+from test_report import call
+
+from specfed_mpi.library.session import QuietConsole, Session
+from specfed_mpi.system.signals import StopSignal
+from specfed_mpi.transport.local import LocalLink
+from specfed_mpi.worker.serve import Worker
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+REQUEST = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 4}
+FILES = {
+    "maths.jsonl": {"question": "1 + 2?", "answer": "#### 3"},
+    "quiz.jsonl": {"question": "Sky?", "choices": ["blue", "red"], "answer": "A"},
+    "batch.jsonl": {"custom_id": "a", "url": "/v1/chat/completions", "body": REQUEST},
+    "reading.jsonl": {"question": "Who?", "context": "A fox."},
+}
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/recipes.md"])
+def test_python_snippets(zoo, page, tmp_path, monkeypatch, capsys):
+    class LocalRanks:
+        def __init__(self, given):
+            self._session = Session(LocalLink(3, Worker), StopSignal(), QuietConsole(print, False))
+            self._session.load(given | {"workers": zoo.workers})
+
+        def call(self, method, *arguments):
+            return getattr(self._session, method)(*arguments)
+
+        def close(self):
+            self._session.unload()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("specfed_mpi.library.spawned.SpawnedRanks", LocalRanks)
+    names = {}
+    for snippet in snippets(page, "python"):
+        exec(snippet, names)
+        assert capsys.readouterr().out or "print" not in snippet
+    assert "ensemble" in names
+
+
+@pytest.mark.parametrize("number", range(len(snippets("docs/recipes.md", "sh"))))
+def test_shell_snippets(zoo, number, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, row in FILES.items():
+        (tmp_path / name).write_text(json.dumps(row))
+    snippet = snippets("docs/recipes.md", "sh")[number].replace("\\\n", "")
+    for line in re.sub(r"HuggingFaceTB/\S+", zoo.draft, snippet).splitlines():
+        words = shlex.split(line)
+        if "specfed_mpi.report" in words:
+            assert call(monkeypatch, *words[3:]) == 0
+            continue
+        short = [] if "--choices-field" in words else ["--max-new-tokens", "8"]
+        arguments = ["--workers", *zoo.workers, *words[6:], *short]
+        outcome = driver.run(arguments, LocalLink(int(words[2]), Worker))
+        assert outcome["code"] == 0 and "Not run" not in outcome["output"], outcome["output"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

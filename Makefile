@@ -15,7 +15,7 @@ run: setup
 	$(BIN)/mpirun -n $(RANKS) $(BIN)/python -m specfed_mpi.run $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

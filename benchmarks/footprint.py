@@ -77,6 +77,14 @@ def growth(data):
         )
 
 
+def scoring(data):
+    lines = (data / "newstest2014.en").read_text().split("\n")
+    for combine in ("mean", "product"):
+        for count in (60, 240):
+            flags = ["--prompt", " ".join(lines[:count]), *SMALL_PAIR, "--combine", combine]
+            describe(f"Scoring {count} lines as one text, {combine}", [*flags, "--score"])
+
+
 def workers(data):
     """Only three small models share this tokenizer, so larger federations repeat them."""
     models = [MEDIUM, SMALL, "HuggingFaceTB/SmolLM2-360M"] * 3
@@ -115,6 +123,6 @@ def report(data):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (default, growth, workers, report)}
+    cases = {case.__name__: case for case in (default, growth, scoring, workers, report)}
     for name in sys.argv[2:] or cases:
         cases[name](Path(sys.argv[1]))

@@ -108,8 +108,11 @@ def test_kills_stops_and_signals_lose_nothing(zoo, tmp_path):
     assert tally.total() - tally["runs completed"] == 5
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout(zoo, tmp_path, source):
+def files_of(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def test_installed_outside_the_checkout(zoo, tmp_path):
     """The new environment borrows this one's libraries, but not its copy of the package."""
     project, environment = tmp_path / "project", tmp_path / "environment"
     shutil.copytree(
@@ -117,27 +120,17 @@ def test_installed_outside_the_checkout(zoo, tmp_path, source):
     )
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, project)
-    if source == "wheel":
-        shell(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=project, check=True)
-        (target,) = project.glob("dist/*.whl")
-    else:
-        git = "git init && git add . && git -c user.name=t -c user.email=t@localhost commit -m ."
-        shell("sh", "-c", git, cwd=project, check=True)
-        target = f"git+file://{project}"
+    shell(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=project, check=True)
+    git = "git init && git add . && git -c user.name=t -c user.email=t@localhost commit -m ."
+    shell("sh", "-c", git, cwd=project, check=True)
     venv.create(environment, symlinks=True)
     python, (packages,) = environment / "bin/python", environment.glob("lib/*/site-packages")
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    shell(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        "--ignore-installed",
-        target,
-        check=True,
-    )
+    options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile"]
+    for target in (f"git+file://{project}", *project.glob("dist/*.whl")):
+        shutil.rmtree(packages / "specfed_mpi", ignore_errors=True)
+        shell(python, "-m", "pip", "install", *options, target, check=True)
+        assert files_of(packages / "specfed_mpi") == files_of(project / "specfed_mpi")
     shutil.rmtree(project)
     where = shell(python, "-c", "import specfed_mpi; print(specfed_mpi.__file__)", cwd=tmp_path)
     assert where.stdout.startswith(str(environment))

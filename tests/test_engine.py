@@ -41,6 +41,7 @@ class Bench:
         if draft := policy.guesser.draft:
             self.caches[DRAFT] = draft.reader.runner.cache
         if costs:  # stands in for the clock, since tiny models all cost the same
+            policy.forecast.critical_path = sum  # they take turns, as real workers do
             policy.forecast.link = SteadyCost(1e-4, 0)
             draft.cost, *policy.forecast.workers = (SteadyCost(*pair) for pair in costs)
 
@@ -59,6 +60,11 @@ class Bench:
                 for model, cache in self.caches.items():
                     assert cache.used_blocks <= engine.scheduler.ledgers[model].used
         return sorted(finished, key=lambda s: (s.request.prompt.index, s.sample))
+
+    def asked(self):
+        """For each round that scored anything, whether each worker took part."""
+        taking_part = (tuple(map(bool, report.flight.positions)) for report in self.rounds)
+        return list(filter(any, taking_part))
 
     def rows_run(self, worker=0):
         return sum(report.flight.replies[worker].rows for report in self.rounds)
@@ -247,17 +253,17 @@ def sources(sequences):
 def test_the_policy_scouts_when_the_slow_worker_has_rows_to_spare(zoo):
     bench = Bench(zoo, costs=MEMORY_BOUND, batch_size=1, max_new_tokens=40)
     finished = bench.run(zoo.prompts)
-    assert {tuple(report.plan.workers) for report in bench.rounds} == {(0,), (1,)}
+    assert set(bench.asked()) == {(True, False), (False, True)}
     assert {"draft", "worker"} <= sources(finished)
-    slow_rounds = sum(report.plan.workers == [1] for report in bench.rounds)
+    slow_rounds = bench.asked().count((False, True))
     assert slow_rounds < 0.7 * sum(len(sequence.tokens) for sequence in finished)
 
 
 def test_the_policy_does_not_draft_when_every_row_costs(zoo):
     bench = Bench(zoo, costs=ARITHMETIC_BOUND, max_new_tokens=20, samples=4)
     bench.run(zoo.prompts)
-    assert {depth for report in bench.rounds for depth in report.plan.depths.values()} == {0}
-    assert {tuple(report.plan.workers) for report in bench.rounds} == {(0, 1)}
+    assert {report.gamma for report in bench.rounds} == {0}
+    assert set(bench.asked()) == {(True, True)}
 
 
 def test_the_policy_takes_repeats_over_a_dear_draft(zoo):

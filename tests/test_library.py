@@ -52,6 +52,7 @@ def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
     turns = [{"role": "system", "content": "s"}, {"role": "user", "content": "the fox"}]
     with Ensemble(workers=zoo.workers, draft=zoo.draft, max_new_tokens=8) as ensemble:
         ranks = ranks_under(os.getpid())
+        shared = {m.path for m in ranks[0].memory_maps() if m.path.startswith("/dev/shm/")}
         first = ensemble.generate(zoo.prompts, samples=2)
         rows = world.run(**zoo.job | {"max_new_tokens": 8}, samples=2).rows
         assert [{name: getattr(s, name) for name in rows[0]} for s in first] == rows
@@ -104,6 +105,7 @@ def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
         (tmp_path / "p.txt").write_text("a\n")
         assert ensemble.generate(tmp_path / "p.txt")[0].token_ids == truth(zoo, "a", 12)
     assert len(ranks) == 3 and wait_until(lambda: are_gone(ranks), 5)
+    assert not any(map(os.path.exists, shared))
     with pytest.raises(RuntimeError, match="closed"):
         ensemble.generate("a")
 

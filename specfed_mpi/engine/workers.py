@@ -58,12 +58,9 @@ class Flight:
     sending_seconds: float
     asked: list[list[tuple[Sequence, int]]] = field(default_factory=list)  # positions, by worker
     replies: list[Reply] = field(default_factory=list)
+    reply_bytes: list[int] = field(default_factory=list)
     waiting_seconds: float = 0.0
     has_texts: bool = False
-
-    @property
-    def reply_bytes(self) -> list[int]:
-        return [REPLY_HEADER_BYTES + len(reply.data) for reply in self.replies]
 
     @property
     def positions(self) -> list[int]:
@@ -98,6 +95,7 @@ class Workers:
         began = time.perf_counter()
         flight.replies = self._federation.gather()
         flight.waiting_seconds = time.perf_counter() - began
+        flight.reply_bytes = [REPLY_HEADER_BYTES + len(reply.data) for reply in flight.replies]
 
     def submit(self, plan: Plan) -> Flight:
         began, message, self._next = time.perf_counter(), self._next, Round()
@@ -153,4 +151,5 @@ class Workers:
         flight = self._send(self._wire.encode_questions(operation, questions), began)
         self._wait(flight)
         replies = [iter(self._wire.decode_candidates(reply.data)) for reply in flight.replies]
+        flight.replies = []  # a step's report keeps its flights, and whole distributions are large
         return flight, [{n.worker: next(replies[n.worker]) for n in ask.needs} for ask in asks]

@@ -1,5 +1,6 @@
 """A rank that `Ensemble` has started: python -m specfed_mpi.library.host SOCKET OWNER_PID"""
 
+import gc
 import os
 import signal
 import socket
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -22,14 +24,17 @@ from specfed_mpi.worker.serve import serve
 
 _START_SECONDS = 120.0
 _WATCH_SECONDS = 0.25
+_LEAVING_SECONDS = 4.0
 
 
-def _die_with(*pids: int) -> None:
+def _leave_with(pids: list[int], leave: Callable[[], None]) -> None:
     """A closed socket is no sign enough, since the owner's forked children keep it open."""
     with suppress(psutil.Error):
         elders = list(map(psutil.Process, pids))
         while all(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in elders):
             time.sleep(_WATCH_SECONDS)
+    leave()
+    time.sleep(_LEAVING_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -53,10 +58,16 @@ class _Server:
                 with self._lock:
                     self._cancelled = number
                     self._stop.received = self._current <= number
-        os.kill(os.getpid(), signal.SIGKILL)
+        self.leave()
+
+    def leave(self) -> None:
+        with self._lock:
+            self._cancelled, self._stop.received = sys.maxsize, True
+        self._calls.put(None)
 
     def _send(self, kind: str, value: Any) -> None:
-        self._connection.send((self._current, kind, value))
+        with suppress(OSError):  # the owner has gone
+            self._connection.send((self._current, kind, value))
 
     def _start(self, is_live: bool, workers: int) -> None:
         from specfed_mpi.library.session import QuietConsole, Session
@@ -66,8 +77,8 @@ class _Server:
         self._session = Session(self._link, self._stop, console)
 
     def run(self) -> None:
-        while True:
-            number, method, arguments = self._calls.get()
+        while call := self._calls.get():
+            number, method, arguments = call
             with self._lock:
                 self._current, self._stop.received = number, number <= self._cancelled
             try:
@@ -84,11 +95,15 @@ def main(address: str, owner: str) -> None:
     stop = StopSignal()
     stop.install(signals=())
     link = MpiLink(_START_SECONDS, stop.wake)
-    threading.Thread(target=_die_with, args=(int(owner), os.getppid()), daemon=True).start()
-    if link.rank:
-        serve(link, stop)
+    server = None if link.rank else _Server(link, stop, address)
+    watched = [int(owner), os.getppid()], server.leave if server else lambda: None
+    threading.Thread(target=_leave_with, args=watched, daemon=True).start()
+    if server:
+        server.run()
     else:
-        _Server(link, stop, address).run()
+        serve(link, stop)
+    link.close()
+    gc.freeze()  # spares Python's shutdown a walk over torch's objects
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ _OPEN_MPI = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+_LEAVING_SECONDS = 5.0
 _LOG_TAIL = 3000  # bytes
 
 
@@ -49,18 +50,24 @@ def _environment() -> dict[str, str]:
     # The ranks must find this package even if only sys.path led to it.
     home = str(Path(specfed_mpi.__file__).parent.parent)
     path = os.pathsep.join(filter(None, [kept.get("PYTHONPATH"), home]))
+    if granted := os.environ.get("SLURM_CPUS_PER_TASK"):
+        kept.setdefault("OMP_NUM_THREADS", granted)
     return _OPEN_MPI | kept | {"PYTHONPATH": path}
 
 
-def _end(process: subprocess.Popen[bytes], owner: int) -> None:
-    """Ranks hold nothing that is not on disk, so they need no warning."""
-    if os.getpid() == owner and process.poll() is None:  # a forked child leaves them alone
+def _end(process: subprocess.Popen[bytes], sockets: list[socket.socket], owner: int) -> None:
+    """Hanging up tells the ranks to leave. Killed ones would leave MPI's shared memory behind."""
+    if os.getpid() != owner:  # a forked child leaves them alone
+        return
+    for open_socket in sockets:
+        with suppress(OSError), open_socket:
+            open_socket.shutdown(socket.SHUT_RDWR)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_LEAVING_SECONDS if sockets else 0)
+    if process.poll() is None:
         with suppress(psutil.Error):
-            for rank in psutil.Process(process.pid).children(recursive=True):
-                if not rank.children():
-                    rank.kill()
-        with suppress(subprocess.TimeoutExpired):  # the launcher clears up after them
-            process.wait(5)
+            for descendant in psutil.Process(process.pid).children(recursive=True):
+                descendant.kill()
         process.kill()
         process.wait()
 
@@ -113,10 +120,12 @@ class SpawnedRanks:
                 env=_environment(),
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
-            self._end = weakref.finalize(self, _end, self._process, os.getpid())
+            sockets: list[socket.socket] = []
+            self._end = weakref.finalize(self, _end, self._process, sockets, os.getpid())
             while self._process.poll() is None:
                 with suppress(TimeoutError):
-                    return Connection(door.accept()[0].detach())
+                    sockets.append(door.accept()[0])
+                    return Connection(os.dup(sockets[0].fileno()))
         raise self._death()
 
     def _death(self) -> JobEnd:

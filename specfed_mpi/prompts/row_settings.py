@@ -65,7 +65,8 @@ def _as_meant(key: str, value: Any) -> Any:
     """Undoes what tables and other engines' conventions do to a value."""
     if key in ("stop", "weights") and isinstance(value, str):
         with suppress(ValueError):
-            if isinstance(listed := json.loads(value), list):
+            listed = json.loads(value)  # as a table's cell holds a list
+            if isinstance(listed, list) and (key == "weights" or set(map(type, listed)) == {str}):
                 return listed
         return [value]
     if key == "chat_template_kwargs" or key == "tools":

@@ -138,6 +138,8 @@ def share_out(
         turns = [[worker] for group in turns for worker in group]
     batch_size = _batch_size(settings, threads, any(f and f.gpu for f in footprints), are_toys)
     sequence_bytes = (settings.longest_draft + 1) * 4 * vocabulary_size  # of a round's logits
+    if settings.is_scoring:
+        sequence_bytes = context * 4 * vocabulary_size
     server_bytes = 0
     if not settings.is_exact:  # the server holds the draft's distributions, and maybe the workers'
         held = sequence_bytes * (

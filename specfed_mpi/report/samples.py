@@ -38,7 +38,8 @@ def _cards(run: Run, row: Row, positions: Any, metric: str | None) -> Iterator[R
         }
         if metric in MATCHES and answer.references and not run.settings["score"]:
             card["is_right"] = answer.is_right(metric)
-            card["answer"] = str(answer.extracted(metric)) if metric == "number" else None
+            if metric == "number":
+                card["answer"] = "none" if (own := answer.extracted(metric)) is None else str(own)
         yield card | {"logprob": row.get("logprob") if worker is None else None}
 
 

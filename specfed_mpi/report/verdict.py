@@ -24,7 +24,7 @@ def verdict(runs: list[Run], quality: pd.DataFrame, likelihood: pd.DataFrame) ->
         table, metric, column, sign = likelihood, "bits per byte", "bits/byte", -1
     elif first.label in quality.index:
         metric, column, sign = quality["metric"].iloc[0], "score", 1
-        table = quality[quality["metric"] == metric]
+        table, metric = quality[quality["metric"] == metric], f"'{metric}' score"
     else:
         return "There is no verdict without references." if first.settings["with_members"] else None
     members = table[table.index.isin(list(first.member_labels.values()))]

@@ -242,15 +242,16 @@ class Settings(BaseModel):
         None, "speed", "N", "tokens that each model's cache holds (default: from free memory)"
     )
     device: list[str] = option(
-        ["auto"], "speed", "DEVICE", "auto (the CPU), cpu, cuda or cuda:N; one, or one per rank"
-    )
-    gpu_mode: Literal["plain", "fused", "graphs"] = option(
-        "plain", "speed", "plain|fused|graphs", "for cuda ranks: PyTorch alone, fused kernels, "
-        "or those in CUDA graphs",
+        ["auto"], "speed", "DEVICE", "auto (a GPU if there is one), cpu, cuda or cuda:N; one, or "
+        "one per rank",
     )  # fmt: skip
-    dtype: list[Literal["auto", "float32", "bfloat16", "float16"]] = option(
-        ["auto"], "speed", "TYPE", "arithmetic: auto (float32 on a CPU), float32, bfloat16 or "
-        "float16; one, or one per rank",
+    gpu_mode: Literal["auto", "plain", "fused", "graphs"] = option(
+        "auto", "speed", "MODE", "for GPU ranks: plain (PyTorch alone), fused (kernels), graphs "
+        "(those in CUDA graphs), or auto, the fastest that passes its check",
+    )  # fmt: skip
+    dtype: list[Literal["auto", "float32", "bfloat16", "float16", "int8"]] = option(
+        ["auto"], "speed", "TYPE", "arithmetic: auto (float32 on a CPU), float32, bfloat16, "
+        "float16, or on a CPU int8; one, or one per rank",
     )  # fmt: skip
     threads: Positive | None = option(
         None, "speed", "N", "per rank (default: the cores that the rank may use)"
@@ -377,7 +378,7 @@ class Settings(BaseModel):
         for device in self.device:
             if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
                 raise InputError(f"--device {device} is unknown. Use auto, cpu, cuda or cuda:N.")
-        if self.gpu_mode != "plain" and not any("cuda" in device for device in self.device):
+        if self.gpu_mode not in ("auto", "plain") and set(self.device) == {"cpu"}:
             raise InputError(f"--gpu-mode {self.gpu_mode} needs --device cuda on some rank.")
 
     def _check_scoring(self) -> None:

@@ -19,11 +19,12 @@ def load(name, blocks=40, route=None, **options):
     model = LocalModel(Choice(name, **options))
     model._route = route or model._route
     model.fetch()
-    return model.load(Vocabulary([model.card]).worker_view(0), blocks)
+    model.load()
+    return model.runner(Vocabulary([model.card]).worker_view(0), blocks, 20)
 
 
 def exercise(runner, reference, tolerance=2e-4, rounds=12):
-    """Ragged batches with shared prefixes, rejections, and slots that are reused."""
+    """Ragged batches with shared prefixes, rejections, branches, and slots that are reused."""
     draw, held = random.Random(0), {}
     common = [draw.randrange(3, 290) for _ in range(70)]
     for _ in range(rounds):
@@ -37,10 +38,12 @@ def exercise(runner, reference, tolerance=2e-4, rounds=12):
             continuation = held[slot][1]
             keep = draw.randint(max(len(continuation) - 4, 0), len(continuation))
             continuation[keep:] = [draw.randrange(3, 290) for _ in range(draw.randint(0, 9))]
-            feeds.append(
-                Feed(slot, keep, continuation[keep:], draw.randint(1, len(continuation) - keep + 1))
-            )
-        wanted = [reference([*held[f.slot][0], *held[f.slot][1]])[-f.wanted :] for f in feeds]
+            settled, new = max(keep - 4, 0), len(continuation) - keep
+            feeds.append(Feed(slot, tuple(continuation), draw.randint(1, new + 1), settled))
+            for _ in range(draw.choice([0, 0, 2])):
+                fork = continuation[: draw.randint(settled, len(continuation))]
+                feeds.append(Feed(slot, (*fork, draw.randrange(3, 290)), 1, settled))
+        wanted = [reference([*held[f.slot][0], *f.tokens])[-f.wanted :] for f in feeds]
         logits = runner.logits(feeds).cpu()
         assert logits.shape[1] >= 290
         torch.testing.assert_close(

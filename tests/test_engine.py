@@ -8,6 +8,7 @@ from unittest import mock
 import oracle
 import pytest
 import tiny
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,8 @@ from specfed_mpi.engine.describing import describe
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.job.resuming import model_choices
-from specfed_mpi.models.cache import BLOCK, BlockCache
+from specfed_mpi.models.cache import BLOCK, blocks_for
+from specfed_mpi.models.runner import Feed, Runner
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.settings import Settings
 from specfed_mpi.system.resources import LogitLimits
@@ -58,7 +60,8 @@ class Bench:
             self.rounds += filter(None, [step.round])
             if step.round and not step.finished:
                 for model, cache in self.caches.items():
-                    assert cache.used_blocks <= engine.scheduler.ledgers[model].used
+                    longest = (s.branches[0].blocks for s in cache.sequences.values())
+                    assert len(set().union(*longest)) <= engine.scheduler.ledgers[model].used
         return sorted(finished, key=lambda s: (s.request.prompt.index, s.sample))
 
     def asked(self):
@@ -148,41 +151,54 @@ def test_any_mix_gives_the_oracles_tokens_and_frees_every_block(
 
 
 @settings(max_examples=200)
-@given(st.randoms(use_true_random=False), st.integers(4, 14))
-def test_a_cache_never_hands_out_a_block_that_holds_other_tokens(draw, size):
-    """Follows what each block holds, as the kernels would store and copy it."""
-    cache, memory = BlockCache(size), [[None] * BLOCK for _ in range(size)]
-    for _ in range(30):
+@given(st.randoms(use_true_random=True), st.integers(4, 20), st.sampled_from([0, 2, 40]))
+def test_every_row_of_a_tree_reads_its_own_tokens(draw, size, states):
+    """Follows what each block and state holds, as the kernels would store and copy it."""
+    memory, lines, passes = [[None] * BLOCK for _ in range(size)], {}, []
+
+    def forward(batch):
+        segments = list(zip(batch.segments, batch.tables, strict=True))
+        for (row, rows, start), table in segments:
+            for at, token in enumerate(batch.tokens[row : row + rows], start):
+                memory[table[at // BLOCK]][at % BLOCK] = token
+        for source, target, count in batch.copies:
+            memory[target][:count] = memory[source][:count]
+        read = []
+        for (_, rows, start), table in segments:
+            held = tuple(token for block in table for token in memory[block])
+            read += [held[: at + 1] for at in range(start, start + rows)]
+        for row, rows, before, after in batch.pieces:
+            text = (*(before.layers[0] if before else ()), *batch.tokens[row : row + rows])
+            assert text == read[row + rows - 1]
+            after.layers[0] = text
+        passes.append([read[row] for row in batch.wanted])
+        return torch.zeros(len(batch.wanted), 1)
+
+    runner = Runner(forward, size, 50, 20, states)
+    cache = runner.cache
+    for _ in range(20):
+        feeds = []
         for slot in range(3):
-            if draw.random() < 0.4:
+            if slot not in cache.sequences or draw.random() < 0.3:
                 cache.release(slot)
-            if slot not in cache.sequences:
-                prompt = [7] * draw.choice([1, 20, 32, 40, 64]) + draw.choices(
-                    [1, 2], k=draw.choice([0, 3])
-                )
-                cache.admit(slot, prompt)
-            else:
-                sequence = cache.sequences[slot]
-                keep = draw.randint(sequence.prompt_length, len(sequence.tokens))
-                sequence.tokens[keep:] = draw.choices([7, 1], [9, 1], k=draw.randint(0, 30))
-                sequence.computed = min(sequence.computed, keep, len(sequence.tokens) - 1)
+                ending = draw.choices([1, 2], k=draw.choice([0, 3]))
+                cache.admit(slot, [7] * draw.choice([1, 20, 32, 40, 64]) + ending)
+                lines[slot] = ()
+            settled = lines[slot] = lines[slot] + (7,) * draw.randint(0, 9)
+            for _ in range(draw.randint(1, 3)):
+                guess = tuple(draw.choices([7, 1], [9, 1], k=draw.randint(0, 20)))
+                feeds.append(Feed(slot, settled + guess, len(guess) // 2 + 1, len(settled)))
         while (
-            sum(max(-(-len(s.tokens) // BLOCK), len(s.blocks)) for s in cache.sequences.values())
+            sum(blocks_for(len(s.prompt) + len(lines[n]) + 20) for n, s in cache.sequences.items())
             > size
         ):
             cache.release(max(cache.sequences))
-        live, copies = list(cache.sequences.values()), []
-        with cache.planning(live):
-            for sequence in live:
-                copies += filter(None, [cache.provide(sequence, 1)])
-                for at in range(sequence.computed, len(sequence.tokens)):
-                    memory[sequence.blocks[at // BLOCK]][at % BLOCK] = sequence.tokens[: at + 1]
-                sequence.computed = len(sequence.tokens)
-        for source, target, count in copies:
-            memory[target][:count] = memory[source][:count]
-        for sequence in live:
-            held = [prefix for block in sequence.blocks for prefix in memory[block]]
-            assert all(held[at] == sequence.tokens[: at + 1] for at in range(len(sequence.tokens)))
+        feeds, passes[:] = [feed for feed in feeds if feed.slot in cache.sequences], []
+        list(runner.passes(feeds))
+        texts = [(cache.sequences[feed.slot].prompt + feed.tokens, feed.wanted) for feed in feeds]
+        assert [text for one in passes for text in one] == [
+            text[: len(text) - back] for text, wanted in texts for back in reversed(range(wanted))
+        ]
     for slot in range(3):
         cache.release(slot)
     assert cache.used_blocks == 0

@@ -89,9 +89,7 @@ def test_graphs_on_equals_graphs_off(zoo, device):
         runner.cache.admit(0, list(range(3, 33)))
         runner.cache.admit(1, [9])
     for keep, rows in enumerate([1, 1, 5, 12, 2]):
-        feeds = [
-            Feed(slot, keep, list(range(40 + keep, 40 + keep + rows)), rows) for slot in (0, 1)
-        ]
+        feeds = [Feed(slot, tuple(range(40, 40 + keep + rows)), rows) for slot in (0, 1)]
         off, on = (runner.logits(feeds) for runner in runners)
         torch.testing.assert_close(on, off, atol=2e-5, rtol=0)
 

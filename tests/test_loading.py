@@ -70,7 +70,7 @@ def test_an_adapter_with_added_tokens(tmp_path, rows, is_tied):
     runner = load(name)
     exercise(runner, lambda tokens: model(torch.tensor([tokens])).logits[0], rounds=2)
     runner.cache.admit(9, [300, 301])
-    logits = runner.logits([Feed(9, 0, [], 1)])[0]
+    logits = runner.logits([Feed(9, (), 1)])[0]
     torch.testing.assert_close(
         logits, model(torch.tensor([[300, 301]])).logits[0, -1, :302], atol=2e-4, rtol=0
     )

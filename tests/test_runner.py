@@ -92,7 +92,7 @@ def test_a_wide_batch_whose_prefixes_are_copied_from_each_other(zoo, route):
         prompts.append([*range(3, 8 + 2 * slot), 200 + slot])
         runner.cache.admit(slot, prompts[-1])
     for tokens in ([], [7]):
-        logits = runner.logits([Feed(slot, 0, tokens, 1) for slot in range(20)])
+        logits = runner.logits([Feed(slot, tuple(tokens), 1) for slot in range(20)])
         wanted = torch.stack([oracle.logits(zoo.draft, p + tokens)[-1] for p in prompts])
         torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=0)
 
@@ -102,14 +102,15 @@ def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):
     for _ in range(5):
         for slot in range(3):
             runner.cache.admit(slot, [*prompt, 200 + slot])
-        runner.logits([Feed(slot, 0, [], 1) for slot in range(3)])
+        runner.rows_computed = 0
+        runner.logits([Feed(slot, (), 1) for slot in range(3)])
         assert runner.rows_computed in (103, 3)
         for slot in range(3):
             runner.cache.release(slot)
     assert runner.rows_computed == 3
     runner.cache.admit(0, [7] * 512)
-    runner.logits([Feed(0, 0, [], 1)])
-    assert runner.rows_computed == 512
+    runner.logits([Feed(0, (), 1)])
+    assert runner.rows_computed == 3 + 512
 
 
 @pytest.mark.parametrize("dtype", ["auto", *["bfloat16"] * tile.CAN_MULTIPLY_PAIRS])
@@ -119,8 +120,8 @@ def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo, dtype):
     for runner in (together, alone):
         runner.cache.admit(0, list(range(3, 40)))
     together.cache.admit(1, [9] * 50)
-    rows = together.logits([Feed(1, 0, [], 1), Feed(0, 0, tokens, 20)])[1:]
-    steps = [alone.logits([Feed(0, keep, [token], 1)]) for keep, token in enumerate(tokens)]
+    rows = together.logits([Feed(1, (), 1), Feed(0, tuple(tokens), 20)])[1:]
+    steps = [alone.logits([Feed(0, tuple(tokens[:end]), 1)]) for end in range(1, 21)]
     assert torch.equal(rows, torch.cat(steps))
 
 

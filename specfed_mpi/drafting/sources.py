@@ -8,7 +8,6 @@ from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.engine.sequence import Sequence
 from specfed_mpi.errors import JobEnd
 from specfed_mpi.models.card import Card
-from specfed_mpi.models.runner import Feed
 from specfed_mpi.protocols.types import Draws, Guess
 from specfed_mpi.worker.reader import Reader
 
@@ -39,7 +38,8 @@ class DraftModel:
                 terms, tokens = sequence.request.terms, self._known(sequence.tokens)
                 self.reader.admit(slot, terms, sequence.sample, view.prompt, tokens)
             keep = sequence.sync(view, depth)
-            feeds.append(Feed(slot, keep, self._known(sequence.continuation(keep, depth)), 1))
+            added = self._known(sequence.continuation(keep, depth))
+            feeds.append(self.reader.feed(slot, keep, added, 1, len(sequence.tokens)))
         try:
             passes = self.reader.read(feeds)
             guesses = [guess for rows in passes for guess in self.reader.apply(rows, self._guess)]

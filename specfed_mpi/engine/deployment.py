@@ -59,12 +59,8 @@ class Deployment:
             )
         else:
             self._protocol = Speculation(settings, self._vocabulary.ids, self._misfits)
-        size = len(self._vocabulary.ids)
-        self._workers = Workers(federation, self._wire, self._protocol.unpack, size)
-
-    @property
-    def leaves_gpus_idle(self) -> bool:
-        return self.settings.device[0] == "auto" and torch.cuda.is_available()
+        self._size = len(self._vocabulary.ids)
+        self._workers = Workers(federation, self._wire, self._protocol.unpack, self._size)
 
     def intake(self, settings: Settings, date: datetime, imposed: Own | None = None) -> Intake:
         return Intake(settings, self.cards, self._vocabulary, date, self.format_version, imposed)
@@ -82,10 +78,7 @@ class Deployment:
         replies = self.federation.call("fetch", meanwhile=fetch_draft, downloads=True)
         self._footprints += [footprint for footprint, _ in replies]
         self.machines: list[Machine] = [this_machine(), *(machine for _, machine in replies)]
-        # The draft's own prompt can be longer than the workers', so twice is a sequence's most.
-        context = 2 * max(card.context for card in self.cards.values())
-        size = len(self._vocabulary.ids)
-        self.resources = share_out(settings, self.machines, self._footprints, context, size)
+        self._share_out()
         models = [
             footprint
             and {"name": name, "revision": footprint.revision, "arithmetic": footprint.arithmetic}
@@ -93,16 +86,39 @@ class Deployment:
                 [settings.draft, *settings.workers], self._footprints, strict=True
             )
         ]
-        identity = {"draft": models[0], "workers": models[1:], "vocabulary_size": size}
+        identity = {"draft": models[0], "workers": models[1:], "vocabulary_size": self._size}
         return identity | self._protocol.description()
 
-    def _load_draft(self, cost: Cost) -> DraftModel:
+    def _share_out(self) -> None:
+        # The draft's own prompt can be longer than the workers', so twice is a sequence's most.
+        context = 2 * max(card.context for card in self.cards.values())
+        self.resources = share_out(
+            self.settings, self.machines, self._footprints, context, self._size
+        )
+
+    def _load_weights(self) -> None:
+        """Only a loaded model shows what its cache takes, so memory is shared out again."""
+        threads = self.resources.threads
+
+        def load_draft() -> None:
+            use_threads(threads[0])
+            if self._draft:
+                on_layer = self.federation.link.heartbeat.progress
+                # Under `exact` the draft cannot change the output, so 8-bit weights are safe.
+                self._footprints[0] = self._draft.load(on_layer, quantise=self.settings.is_exact)
+
+        self._footprints[1:] = self.federation.call("load", [(n,) for n in threads[1:]], load_draft)
+        self._share_out()
+
+    @property
+    def loading_notes(self) -> list[str]:
+        _ = self.engine
+        return [note for footprint in self._footprints if footprint for note in footprint.notes]
+
+    def _start_draft(self, cost: Cost) -> DraftModel:
         assert self._draft and self._draft_view
         ids, device = self._vocabulary.ids, self._draft.device
-        on_layer = self.federation.link.heartbeat.progress
-        # Under `exact` the draft cannot change the output, so 8-bit weights are safe.
-        quantise = self.settings.is_exact
-        runner = self._draft.load(self._draft_view, self.resources.blocks, on_layer, quantise)
+        runner = self._draft.runner(self._draft_view, self.resources.blocks, self.resources.states)
         warm_up(self._protocol.guesses, torch.from_numpy(ids).to(device))
         reader = Reader(runner, ids, device, self._misfits)
         return DraftModel(reader, self._draft.card, cost, self._protocol.guesses)
@@ -111,8 +127,8 @@ class Deployment:
         return Assignment(
             worker,
             next(group for group in self.resources.turns if worker in group),
-            self.resources.threads[worker + 1],
             self.resources.blocks,
+            self.resources.states,
             self._vocabulary.worker_view(worker),
             self._wire,
             self._protocol.worker_half(worker),
@@ -121,16 +137,16 @@ class Deployment:
     @cached_property
     def engine(self) -> Engine:
         workers = range(len(self.identity["workers"]))
+        self._load_weights()
         settings, resources = self.settings, self.resources
         costs = [Cost(f.weight_bytes, bool(f.gpu)) for f in self._footprints if f]
         drafts: list[DraftModel] = []
 
-        def load_draft() -> None:
-            use_threads(resources.threads[0])
+        def start_draft() -> None:
             if self._draft:
-                drafts.append(self._load_draft(costs.pop(0)))
+                drafts.append(self._start_draft(costs.pop(0)))
 
-        self.federation.call("load", [(self._assignment(w),) for w in workers], load_draft)
+        self.federation.call("start", [(self._assignment(w),) for w in workers], start_draft)
         forecast = Forecast(costs, resources.turns)
         guesser = Guesser(drafts[0] if drafts else None, forecast, self._vocabulary.members)
         policy: Policy = AdaptivePolicy(guesser)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.models.cache import BLOCK, Copy
+from specfed_mpi.models.cache import BLOCK, Copy, State
 
 Indices = NDArray[np.int64]
+MOST_TABLE_ENTRIES = 2**20  # blocks in all of a batch's tables together
 
 
 class Inputs(NamedTuple):
@@ -21,6 +22,15 @@ class Inputs(NamedTuple):
     wanted: torch.Tensor
 
 
+class Piece(NamedTuple):
+    """Rows of one segment, for recurrent layers. They leave `before` as it is, and fill `after`."""
+
+    row: int
+    rows: int
+    before: State | None  # None at the text's start; it may be an earlier piece's `after`
+    after: State
+
+
 @dataclass
 class Batch:
     tokens: list[int] = field(default_factory=list)
@@ -28,6 +38,7 @@ class Batch:
     segments: list[tuple[int, int, int]] = field(default_factory=list)  # row, rows, position
     tables: list[list[int]] = field(default_factory=list)  # each segment's blocks
     copies: list[Copy] = field(default_factory=list)  # done once a layer's new keys are stored
+    pieces: list[Piece] = field(default_factory=list)  # all rows in order, if the model has states
 
     def inputs(self, device: torch.device) -> Inputs:
         parts = (self.tokens, self.positions, self.wanted)

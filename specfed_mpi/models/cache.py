@@ -3,13 +3,11 @@
 from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import xxhash
-
-from specfed_mpi.errors import JobEnd
 
 BLOCK = 32  # tokens
 # Keeping every idle block would in time touch the whole pool. So only a long prompt's stay until
@@ -34,18 +32,40 @@ def keyed_blocks(tokens: Sequence[int]) -> Iterator[tuple[bytes, Tokens]]:
         before = xxhash.xxh3_128_digest(before + array("I", own).tobytes())
 
 
-def _common_length(first: Tokens, second: Tokens) -> int:
-    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+def common_length(first: Tokens, second: Tokens) -> int:
+    """Searched from the end, near which branches part."""
+    length = same = min(len(first), len(second))
+    while first[:same] != second[:same]:
+        same = max(2 * same - length - 4, 0)
+    return next((n for n in range(same, length) if first[n] != second[n]), length)
+
+
+@dataclass(eq=False)
+class State:
+    """What a model's recurrent layers hold after some tokens."""
+
+    layers: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """One continuation of a prompt, whose keys and values are computed or planned."""
+
+    tokens: Tokens
+    blocks: list[int]
+    states: dict[int, State] = field(default_factory=dict)  # by tokens read, with the prompt's
 
 
 @dataclass(slots=True)
 class CachedSequence:
-    tokens: list[int]  # prompt and continuation
-    prompt_length: int
-    settled: int  # tokens that it came with, which are never rolled back and so may be shared
-    computed: int = 0  # tokens whose keys and values are in the blocks
-    blocks: list[int] = field(default_factory=list)
+    prompt: Tokens
+    branches: list[Branch] = field(default_factory=list)
+
+
+class Provision(NamedTuple):
+    branch: Branch
+    known: int  # tokens, with the prompt's, that need not be run
+    copy: Copy | None
 
 
 class _Index:
@@ -72,7 +92,7 @@ class _Index:
         followers = self._followers.get(before, [])
         at = bisect_left(followers, tokens)
         matches = (
-            (_common_length(tokens, other), self.blocks[before, other])
+            (common_length(tokens, other), self.blocks[before, other])
             for other in followers[max(at - 1, 0) : at + 1]
         )
         return max(matches, default=(0, 0))
@@ -93,6 +113,7 @@ class BlockCache:
         self._references: dict[int, int] = {}
         self._touched = 0  # later blocks have never been used, and so take no memory
         self._empty: list[int] = []
+        self._sources: list[int] = []  # idle blocks that planned copies read
         # Idle blocks that the index knows, the oldest first.
         self._recent, self._lasting = OrderedDict[int, None](), OrderedDict[int, None]()
 
@@ -100,59 +121,118 @@ class BlockCache:
     def used_blocks(self) -> int:
         return len(self._references)
 
-    def admit(self, slot: int, prompt: Sequence[int], continuation: Sequence[int] = ()) -> None:
-        tokens = [*prompt, *continuation]
-        self.sequences[slot] = CachedSequence(tokens, len(prompt), len(tokens))
+    def admit(self, slot: int, prompt: Sequence[int]) -> None:
+        self.sequences[slot] = CachedSequence(tuple(prompt))
 
     def release(self, slot: int) -> None:
-        if sequence := self.sequences.pop(slot, None):
-            self._publish(sequence, sequence.computed)
-            is_long = sequence.prompt_length >= _LONG_PROMPT
-            lasting = blocks_for(sequence.prompt_length) if is_long else 0
+        if (sequence := self.sequences.pop(slot, None)) and sequence.branches:
+            branch = self._keep_longest(sequence)
+            self._publish(branch, sequence.prompt + branch.tokens)
+            is_long = len(sequence.prompt) >= _LONG_PROMPT
+            lasting = blocks_for(len(sequence.prompt)) if is_long else 0
             # The last first, so that no block is evicted before those that follow it.
-            for number, block in reversed(list(enumerate(sequence.blocks))):
+            for number, block in reversed(list(enumerate(branch.blocks))):
                 self._let_go(block, self._lasting if number < lasting else self._recent)
 
-    @contextmanager
-    def planning(self, sequences: list[CachedSequence]) -> Iterator[None]:
-        """Around the calls to `provide` for one round."""
-        wanted = sum(max(blocks_for(len(s.tokens)) - len(s.blocks), 0) for s in sequences)
-        self._spare, self._sources = self._size - self.used_blocks - wanted, list[int]()
-        yield
-        for block in self._sources:
-            self._let_go(block, self._recent)
+    def prune(self, sequence: CachedSequence, useful: Callable[[Tokens], int]) -> None:
+        """Cuts each branch to its useful length, and drops those that another one covers.
 
-    def provide(self, sequence: CachedSequence, wanted: int) -> Copy | None:
-        """Gives a sequence blocks for all its tokens, of which the last `wanted` must be run.
-
-        A new one starts from the longest prefix that has been computed or planned. Whole blocks
-        are shared, and a part of one is returned as a copy to be made.
+        This frees room that planned rows may use, so no later row may share a pass with them.
         """
-        if sequence.blocks:
-            self._extend(sequence)
+        for branch in sequence.branches:
+            if (length := useful(branch.tokens)) < len(branch.tokens):
+                branch.tokens, end = branch.tokens[:length], len(sequence.prompt) + length
+                branch.states = {at: state for at, state in branch.states.items() if at <= end}
+                self._shorten(branch, blocks_for(end))
+        if len(sequence.branches) > 1:
+            kept: list[Branch] = []
+            for branch in sorted(sequence.branches, key=lambda branch: -len(branch.tokens)):
+                covers = (b for b in kept if b.tokens[: len(branch.tokens)] == branch.tokens)
+                if cover := next(covers, None):
+                    cover.states |= branch.states
+                    self._shorten(branch, 0)
+                else:
+                    kept.append(branch)
+            sequence.branches = kept
+
+    def make_room(self, sequence: CachedSequence, tokens: Tokens) -> None:
+        """Leaves each sequence one branch, which is all that the scheduler counts on."""
+        self.end_plan()
+        self.prune(sequence, lambda own: common_length(own, tokens))
+        for other in self.sequences.values():
+            if other.branches:
+                self._keep_longest(other)
+
+    def end_plan(self) -> None:
+        """After the calls to `provide` for some passes."""
+        while self._sources:
+            self._let_go(self._sources.pop(), self._recent)
+
+    def provide(self, sequence: CachedSequence, tokens: Tokens, wanted: int) -> Provision | None:
+        """Blocks for a continuation, of which the last `wanted` rows will be run in any case.
+
+        It starts from the longest prefix that has been computed or planned. Whole blocks are
+        shared, and a part of one is copied. None if there is no room.
+        """
+        if not sequence.branches:
+            return self._begin(sequence, tokens, wanted)
+        matches = [(common_length(branch.tokens, tokens), branch) for branch in sequence.branches]
+        same, branch = max(matches, key=lambda match: (match[0], -len(match[1].tokens)))
+        known, end = len(sequence.prompt) + same, len(sequence.prompt) + len(tokens)
+        if same == len(tokens):
+            return Provision(branch, known, None)
+        whole, part = divmod(known, BLOCK)
+        is_own = not part or self._references[branch.blocks[whole]] == 1
+        extends = is_own and same == len(branch.tokens)
+        if blocks_for(end) - whole - (extends and part > 0) > self._size - self.used_blocks:
             return None
-        usable, length, source = min(sequence.settled, len(sequence.tokens) - wanted), 0, 0
-        for key in keyed_blocks(sequence.tokens[:usable]):
+        if extends:
+            last = branch.blocks[-1]
+            if part and last in self._index.keys and len(self._index.keys[last][1]) > part:
+                self._index.discard(last)
+            branch.tokens = tokens
+            self._extend(branch, end)
+            return Provision(branch, known, None)
+        states = {at: state for at, state in branch.states.items() if at <= known}
+        fork = Branch(tokens, list(map(self._hold, branch.blocks[:whole])), states)
+        self._extend(fork, end)
+        sequence.branches.append(fork)
+        copy = (branch.blocks[whole], fork.blocks[whole], part) if part else None
+        return Provision(fork, known, copy)
+
+    def _begin(self, sequence: CachedSequence, tokens: Tokens, wanted: int) -> Provision | None:
+        text, shared, length, source = sequence.prompt + tokens, list[int](), 0, 0
+        for key in keyed_blocks(text[: len(text) - wanted]):
             if len(key[1]) < BLOCK or key not in self._index.blocks:
                 length, source = self._index.closest(*key)
                 break
-            sequence.blocks.append(self._hold(self._index.blocks[key]))
-        shared = len(sequence.blocks)
+            shared.append(self._index.blocks[key])
+        new = blocks_for(len(text)) - sum(block in self._references for block in shared)
+        if (spare := self._size - self.used_blocks - new) < 0:
+            return None
         if length and source not in self._references:
-            # An idle source must outlive this plan, which a full cache cannot afford.
-            self._spare -= 1
-            if self._spare < 0:
-                length = 0
-            else:
+            if spare:  # an idle source must outlive this plan
                 self._sources.append(self._hold(source))
-        sequence.computed = shared * BLOCK + length
-        self._extend(sequence)
-        self._publish(sequence, sequence.prompt_length)
-        return (source, sequence.blocks[shared], length) if length else None
+            else:
+                length = 0
+        sequence.branches.append(branch := Branch(tokens, list(map(self._hold, shared))))
+        self._extend(branch, len(text))
+        self._publish(branch, sequence.prompt)
+        copy = (source, branch.blocks[len(shared)], length) if length else None
+        return Provision(branch, len(shared) * BLOCK + length, copy)
 
-    def _publish(self, sequence: CachedSequence, length: int) -> None:
-        keys = keyed_blocks(sequence.tokens[:length])
-        for block, key in zip(sequence.blocks, keys, strict=False):
+    def _keep_longest(self, sequence: CachedSequence) -> Branch:
+        sequence.branches.sort(key=lambda branch: -len(branch.tokens))
+        while len(sequence.branches) > 1:
+            self._shorten(sequence.branches.pop(), 0)
+        return sequence.branches[0]
+
+    def _shorten(self, branch: Branch, blocks: int) -> None:
+        while len(branch.blocks) > blocks:
+            self._let_go(branch.blocks.pop(), self._recent)
+
+    def _publish(self, branch: Branch, text: Tokens) -> None:
+        for block, key in zip(branch.blocks, keyed_blocks(text), strict=False):
             twin = self._index.blocks.get(key)
             is_whole = block in self._index.keys and len(self._index.keys[block][1]) == BLOCK
             if twin in self._references or is_whole:
@@ -178,9 +258,9 @@ class BlockCache:
             else:
                 self._empty.append(block)
 
-    def _extend(self, sequence: CachedSequence) -> None:
-        while len(sequence.blocks) * BLOCK < len(sequence.tokens):
-            sequence.blocks.append(self._hold(self._take()))
+    def _extend(self, branch: Branch, tokens: int) -> None:
+        while len(branch.blocks) * BLOCK < tokens:
+            branch.blocks.append(self._hold(self._take()))
 
     def _take(self) -> int:
         if self._empty:
@@ -188,7 +268,5 @@ class BlockCache:
         if len(self._recent) <= _RECENT_BLOCKS and self._touched < self._size:
             self._touched += 1
             return self._touched - 1
-        if not (idle := self._recent or self._lasting):
-            raise JobEnd("The KV cache is full.")  # the scheduler counts blocks, so this is a bug
-        self._index.discard(block := next(iter(idle)))
+        self._index.discard(block := next(iter(self._recent or self._lasting)))
         return block

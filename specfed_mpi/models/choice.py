@@ -8,7 +8,7 @@ class Choice:
     name: str
     device: str = "auto"
     dtype: str = "auto"
-    gpu_mode: str = "plain"
+    gpu_mode: str = "auto"
     allow_pickle: bool = False
     # Of the run that is being resumed.
     revision: str = ""

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numba
@@ -32,10 +32,13 @@ class Footprint:
     revision: str
     arithmetic: str
     weight_bytes: int
-    token_bytes: int  # of cache
     gpu: str | None  # its unique id
     gpu_free_bytes: int
     mapped_bytes: int = 0  # of address space that the files take while they are read
+    # Known once it is loaded.
+    token_bytes: int = 0  # of cache
+    state_bytes: int = 0  # of one state of all recurrent layers
+    notes: tuple[str, ...] = ()
 
 
 def choose_device(name: str) -> torch.device:
@@ -86,19 +89,21 @@ class LocalModel:
             free = torch.cuda.mem_get_info(self.device)[0]
         weight_bytes = checkpoint.parameters * self._dtype.itemsize
         arithmetic = "float32" if widens else str(self._dtype).removeprefix("torch.")
-        token_bytes = layers * heads * head_bytes
-        return Footprint(
-            checkpoint.revision, arithmetic, weight_bytes, token_bytes, gpu, free, checkpoint.size
+        self._token_bytes = layers * heads * head_bytes
+        self._footprint = Footprint(
+            checkpoint.revision, arithmetic, weight_bytes, gpu, free, checkpoint.size
         )
+        return self._footprint
 
     def load(
-        self,
-        view: ModelView,
-        blocks: int,
-        on_layer: Callable[[], None] = lambda: None,
-        quantise: bool = False,
-    ) -> Runner:
-        ways = routes.Routes(self._read_weights(), self.card.cache_shape, blocks, on_layer)
+        self, on_layer: Callable[[], None] = lambda: None, quantise: bool = False
+    ) -> Footprint:
+        self._loaded = self._read_weights(), on_layer, quantise
+        return replace(self._footprint, token_bytes=self._token_bytes)
+
+    def runner(self, view: ModelView, blocks: int, states: int) -> Runner:
+        model, on_layer, quantise = self._loaded
+        ways = routes.Routes(model, self.card.cache_shape, blocks, on_layer)
         if self._route == "packed":
             forward = ways.packed(Packing(quantise, round_inputs=self._dtype_name == "bfloat16"))
         elif self._route == "plain":
@@ -114,7 +119,7 @@ class LocalModel:
         trial, runner = (Runner(lambda b: select(forward(b)), blocks, *limits) for _ in range(2))
         # A first pass compiles kernels, which must not count against the time-out or the rounds.
         trial.cache.admit(0, [0])
-        trial.logits([Feed(0, 0, [], 1)])
+        trial.logits([Feed(0, (), 1)])
         return runner
 
     def _read_weights(self) -> Any:

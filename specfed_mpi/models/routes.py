@@ -26,7 +26,7 @@ CPU_ROWS, GPU_ROWS = 192, 2048
 def choose_route(device: torch.device, dtype: str, gpu_mode: str) -> str:
     """`packed`, which is the CPU kernels, or one of the GPU modes; `plain` runs anywhere."""
     if device.type == "cuda":
-        return gpu_mode
+        return "plain" if gpu_mode == "auto" else gpu_mode
     # torch reaches the matrix units of a processor with AMX, and the packed kernel does not.
     packs_bfloat16 = tile.CAN_MULTIPLY_PAIRS and "+amx-bf16" not in tile.FEATURES
     is_packed = dtype in ("auto", "float32") or (dtype == "bfloat16" and packs_bfloat16)

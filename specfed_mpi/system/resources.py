@@ -39,6 +39,7 @@ class Resources:
     threads: list[int]
     blocks: int
     batch_size: int
+    states: int = 0  # that a recurrent model may keep
 
 
 def _turns(machines: list[Machine], footprints: "list[Footprint | None]") -> list[list[int]]:
@@ -81,7 +82,7 @@ def _tokens_within(free: int, needed: int, token_bytes: int, what: str, remedy: 
             f"{what} {needed / 1e9:.1f} GB, and {max(free, 0) / 1e9:.1f} GB is free. {remedy}, "
             "or choose smaller models."
         )
-    return int((free - needed) * _CACHE_SHARE) // token_bytes
+    return int((free - needed) * _CACHE_SHARE) // max(token_bytes, 1)
 
 
 def _cache_tokens(

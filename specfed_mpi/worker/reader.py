@@ -37,11 +37,17 @@ class Reader:
         self.limits = logit_limits(device.type == "cuda")
         self.chunk_rows = max(self.limits.chunk // (4 * len(ids)), 1)
         self._samples: dict[int, tuple[Terms, int]] = {}
+        self._lines: dict[int, tuple[int, ...]] = {}
+
+    def feed(self, slot: int, keep: int, tokens: list[int], wanted: int, settled: int) -> Feed:
+        self._lines[slot] = (*self._lines[slot][:keep], *tokens)
+        return Feed(slot, self._lines[slot], wanted, settled)
 
     def admit(
         self, slot: int, terms: Terms, sample: int, prompt: Sequence[int], continuation: list[int]
     ) -> None:
-        self.runner.cache.admit(slot, prompt, continuation)
+        self.runner.cache.admit(slot, prompt)
+        self._lines[slot] = tuple(continuation)
         self._samples[slot] = terms, sample
 
     def release(self, slot: int) -> None:
@@ -49,20 +55,21 @@ class Reader:
         self._samples.pop(slot, None)
 
     def clear(self) -> None:
-        self.runner.cache.clear()
+        self.runner.clear()
         self._samples.clear()
 
     def read(self, feeds: list[Feed]) -> Iterator[Rows]:
         """The wanted positions in order, a pass at a time."""
         at, start = [], 0
-        for slot, keep, tokens, wanted in feeds:
-            end = keep + len(tokens) + 1
+        self.runner.rows_computed = 0
+        for slot, tokens, wanted, _ in feeds:
+            end = len(tokens) + 1
             at += [(slot, position) for position in range(end - wanted, end)]
         for logits in self.runner.passes(feeds):
             yield Rows(logits, at[start : (start := start + len(logits))])
 
     def read_again(self, at: list[At]) -> torch.Tensor:
-        return self.runner.again(at)
+        return self.runner.logits([Feed(slot, self._lines[slot][:n], 1) for slot, n in at])
 
     @torch.inference_mode()
     def apply(self, rows: Rows, function: Callable[[Draws], list[Result]]) -> list[Result]:
@@ -89,10 +96,9 @@ class Reader:
         logits = rows.logits[chunk[0] : chunk[-1] + 1] if is_slice else rows.logits[chunk]
         for number, slot, position, terms in changed:
             if terms.penalties:
-                sequence = self.runner.cache.sequences[slot]
-                length, tokens = sequence.prompt_length, sequence.tokens
-                output = tokens[length : length + position]
-                penalise(logits[number], terms.penalties, self.ids, tokens[:length], output)
+                prompt = list(self.runner.cache.sequences[slot].prompt)
+                output = list(self._lines[slot][:position])
+                penalise(logits[number], terms.penalties, self.ids, prompt, output)
             if terms.healed and not position:
                 misfits = self._misfits(terms.healed).to(logits.device)
                 logits[number].masked_fill_(misfits, -torch.inf)

@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from specfed_mpi.models.loading import LocalModel, use_threads
-from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.text import Misfits
 from specfed_mpi.models.vocabulary import ModelView
 from specfed_mpi.protocols import likelihoods
@@ -24,8 +23,8 @@ from specfed_mpi.worker.reader import At, Reader, Rows
 class Assignment:
     worker: int
     sharers: list[int]  # the workers that take turns on these cores, this one included
-    threads: int
     blocks: int
+    states: int
     view: ModelView
     wire: Wire
     protocol: WorkerHalf
@@ -64,11 +63,9 @@ class _HeldLogits:
 
 
 class Scorer:
-    def __init__(
-        self, model: LocalModel, assignment: Assignment, on_layer: Callable[[], None]
-    ) -> None:
-        use_threads(assignment.threads)
-        runner, ids = model.load(assignment.view, assignment.blocks, on_layer), assignment.view.ids
+    def __init__(self, model: LocalModel, assignment: Assignment) -> None:
+        runner = model.runner(assignment.view, assignment.blocks, assignment.states)
+        ids = assignment.view.ids
         self.reader = Reader(runner, ids, model.device, Misfits(model.card.tokenizer, ids))
         self._worker, self._wire = assignment.worker, assignment.wire
         self._protocol, self._held = assignment.protocol, _HeldLogits(self.reader)
@@ -92,7 +89,7 @@ class Scorer:
         for slot, workers, settled, keep, wanted, tokens in message.entries:
             if workers >> self._worker & 1:
                 self._held.keep_only(slot, settled, keep)
-                feeds.append(Feed(slot, keep, tokens, wanted))
+                feeds.append(self.reader.feed(slot, keep, tokens, wanted, settled))
         if not feeds:
             return b"", 0
         answers = []
@@ -103,7 +100,10 @@ class Scorer:
 
     def _read(self, texts: list[Question]) -> tuple[bytes, int]:
         """Each token's log-probability, with the top at its position."""
-        feeds = [Feed(text.slot, 0, text.tokens[:-1], len(text.tokens)) for text in texts]
+        feeds = [
+            self.reader.feed(t.slot, 0, t.tokens[:-1], len(t.tokens), len(t.tokens) - 1)
+            for t in texts
+        ]
         needs = (
             Need(self._worker, text.width, (token,)) for text in texts for token in text.tokens
         )

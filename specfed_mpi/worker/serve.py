@@ -45,14 +45,21 @@ class Worker:
     def fetch(self) -> "tuple[Footprint, Machine]":
         return self._model.fetch(), this_machine()
 
-    def load(self, assignment: "Assignment") -> None:
+    def load(self, threads: int) -> "Footprint":
+        from specfed_mpi.models.loading import use_threads
+
+        use_threads(threads)
+        return self._model.load(self._link.heartbeat.progress)
+
+    def start(self, assignment: "Assignment") -> None:
         from specfed_mpi.worker.scorer import Scorer
 
         self._assignment = assignment
-        self.scorer = Scorer(self._model, assignment, self._link.heartbeat.progress)
+        self.scorer = Scorer(self._model, assignment)
 
     def unload(self) -> None:
-        vars(self).pop("scorer", None)
+        for name in ("scorer", "_model"):
+            vars(self).pop(name, None)
 
     def _call(self, request: memoryview) -> Reply:
         method, arguments, downloads = pickle.loads(request[1:])

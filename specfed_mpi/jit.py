@@ -1,11 +1,14 @@
 """How numba kernels are compiled.
 
-Give each cached kernel one signature only: ranks compile at the same moment, and numba's cache can
-mix up two signatures that are saved at once.
+Give each cached kernel one signature only: where files cannot be locked, ranks compile at the same
+moment, and numba's cache can mix up two signatures that are saved at once.
 """
 
+import fcntl
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -16,9 +19,40 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 parallel_range: Callable[[int], range] = numba.prange
 
+_LONGEST_WAIT = 30  # seconds, for a rank that may have been stopped while it held a lock
 
-class _OptionalCache(FunctionCache):  # type: ignore[misc]
-    """A full or unreadable cache costs a compilation, and nothing else."""
+
+class _SharedCache(FunctionCache):  # type: ignore[misc]
+    """One process compiles a kernel, and the others wait to read it.
+
+    A cache that is full, unreadable or without locks costs a compilation, and nothing else.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._held = ExitStack()
+
+    def _lock(self) -> None:
+        """The system frees the lock if its holder dies."""
+        path = Path(self.cache_path, f"{self._impl.filename_base}.lock")
+        self._held.close()  # after an interrupted compilation
+        file, deadline = self._held.enter_context(path.open("a")), time.monotonic() + _LONGEST_WAIT
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.02)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if (compiled := super().load_overload(signature, context)) is None:
+            with suppress(OSError):
+                self._lock()
+            if (compiled := super().load_overload(signature, context)) is not None:
+                self._held.close()
+        return compiled
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with self._held:
+            super().save_overload(signature, compiled)
 
     def _guard_against_spurious_io_errors(self) -> suppress:
         return suppress(OSError)
@@ -29,15 +63,20 @@ def helper(function: Function) -> Function:
     return cast(Function, register_jitable(fastmath={"contract"})(function))
 
 
-def kernel(*, parallel: bool = False, reorder_sums: bool = False) -> Callable[[Function], Function]:
+def kernel(
+    *, parallel: bool = False, reorder_sums: bool = False, variant: int | None = None
+) -> Callable[[Function], Function]:
+    """`variant` tells apart the kernels that are made from one function."""
     # "nnan" and "ninf" are never set: NaN must reach the logits, where it is caught.
     fastmath = {"contract", "reassoc", "nsz"} if reorder_sums else False
     options = {"parallel": parallel, "fastmath": fastmath, "error_model": "numpy"}
 
     def compiled(function: Function) -> Function:
-        dispatcher = numba.njit(nogil=True, **options)(function)
+        if variant is not None:
+            function.__qualname__ += f"_{variant}"
+        dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
         with suppress(RuntimeError):  # no folder is writable, as in a container
-            dispatcher._cache = _OptionalCache(function)
+            dispatcher._cache = _SharedCache(function)
         return cast(Function, dispatcher)
 
     return compiled

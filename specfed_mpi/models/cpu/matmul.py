@@ -1,6 +1,8 @@
-"""Weight matrices packed for float32 products that stay cheap from one row upwards."""
+"""Weight matrices packed for products that stay cheap from one row upwards."""
 
 import math
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from specfed_mpi.jit import kernel, parallel_range
-from specfed_mpi.models.cpu import tile
+from specfed_mpi.models.cpu import int8, tile
 from specfed_mpi.models.cpu.tile import PANEL, TILE_ROWS, tile_product
 
 Floats = NDArray[np.float32]
@@ -54,57 +56,44 @@ def _interleave(rows: Floats, target: Floats) -> None:
             target[column, row] = rows[row, column]
 
 
-@kernel(parallel=True)
-def _multiply(
-    inputs: Floats,
-    panels: NDArray[np.int32],
-    storage: int,
-    steps: int,
-    out: Floats,
-    accumulate: bool,
-) -> None:
-    rows, width = inputs.shape
-    tiles = -(-rows // TILE_ROWS)
-    panel_size = panels.shape[1] * PANEL
-    # Interleaving a tile's rows lets the inner loop read them as one stream.
-    interleaved = np.empty((tiles, width, TILE_ROWS), np.float32)
-    if tiles == 1:
-        _interleave(inputs, interleaved[0])
-    else:
+@cache
+def _multiplier(storage: int) -> Callable[[Floats, NDArray[np.int32], int, Floats, bool], None]:
+    """A kernel for each storage, so that only those in use are compiled."""
+
+    @kernel(parallel=True, variant=storage)
+    def multiply(
+        inputs: Floats, panels: NDArray[np.int32], steps: int, out: Floats, accumulate: bool
+    ) -> None:
+        rows, width = inputs.shape
+        tiles = -(-rows // TILE_ROWS)
+        panel_size = panels.shape[1] * PANEL
+        words = steps * int8.INPUT_WORDS if storage == tile.INT8 else width
+        # Interleaving a tile's rows lets the inner loop read them as one stream.
+        laid = np.empty((tiles, words, TILE_ROWS), np.float32)
         for index in parallel_range(tiles):
             first, end = index * rows // tiles, (index + 1) * rows // tiles
-            _interleave(inputs[first:end], interleaved[index])
-    for panel in parallel_range(len(panels)):
-        start = np.int64(panel) * panel_size
-        for index in range(tiles):
-            first, end = index * rows // tiles, (index + 1) * rows // tiles
-            # Each tile fetches its share of the next panel, which hides memory behind arithmetic.
-            ahead = start + (_LEAD if tiles == 1 else panel_size + index * panel_size // tiles)
-            tile_product(
-                storage,
-                end - first,
-                steps,
-                (interleaved, index * width * TILE_ROWS, 1, TILE_ROWS),
-                (panels, start),
-                (out, first * out.shape[1] + np.int64(panel) * PANEL, out.shape[1]),
-                accumulate,
-                (panels, ahead, -(-PANEL // tiles)),
-            )
+            if storage == tile.INT8:
+                int8.lay_out(inputs[first:end], laid[index])
+            else:
+                _interleave(inputs[first:end], laid[index])
+        for panel in parallel_range(len(panels)):
+            start = np.int64(panel) * panel_size
+            for index in range(tiles):
+                first, end = index * rows // tiles, (index + 1) * rows // tiles
+                # Each tile fetches its share of the next panel, to hide memory behind arithmetic.
+                ahead = start + (_LEAD if tiles == 1 else panel_size + index * panel_size // tiles)
+                tile_product(
+                    storage,
+                    end - first,
+                    steps,
+                    (laid, index * words * TILE_ROWS, 1, TILE_ROWS),
+                    (panels, start),
+                    (out, first * out.shape[1] + np.int64(panel) * PANEL, out.shape[1]),
+                    accumulate,
+                    (panels, ahead, -(-PANEL // tiles)),
+                )
 
-
-@kernel()
-def _quantised(weight: Floats) -> NDArray[np.int32]:
-    """Each row as words: its float32 scale, then its 8-bit levels."""
-    words = np.empty((len(weight), 1 + weight.shape[1] // 4), np.int32)
-    for row in range(len(weight)):
-        values, bits, top = weight[row], weight[row].view(np.int32), np.int32(0)
-        for index in range(len(bits)):  # magnitudes sort as their bits do, which vectorises
-            top = max(top, np.int32(bits[index] & 0x7FFFFFFF))
-        scale = np.float32(np.int32(top).view(np.float32) / 127 + 1e-30)
-        words[row, 0], levels = scale.view(np.int32), words[row, 1:].view(np.int8)
-        for index in range(len(levels)):
-            levels[index] = np.int32(np.rint(values[index] / scale))
-    return words
+    return multiply
 
 
 class Packing:
@@ -140,23 +129,25 @@ class PackedMatrix:
         if self.dtype == torch.float16 and not tile.CAN_WIDEN_FLOAT16:
             self.dtype = torch.float32
         self.storage = packing.storage(self.dtype)
-        per_word = tile.WEIGHTS_PER_WORD[self.storage]
-        self.padding = -self.width % per_word
-        self.steps = (self.width + self.padding) // per_word
+        self._multiply = _multiplier(self.storage)
+        per_step = int8.BLOCK if packing.quantise else 4 // self.dtype.itemsize
+        self.padding = -self.width % per_step
+        self.steps = (self.width + self.padding) // per_step
         if self.padding or any(len(weight) % PANEL for weight in weights):
             margins = (0, self.padding, 0, -self.columns % PANEL)
             weights = [functional.pad(torch.cat(weights), margins)]
-        self.panels = packing.panels(-(-self.columns // PANEL), self.steps + packing.quantise)
+        panel_rows = self.steps * (int8.PANEL_ROWS if packing.quantise else 1)
+        self.panels = packing.panels(-(-self.columns // PANEL), panel_rows)
         start = 0
         for weight in weights:
-            for part in weight.detach().split(1024 if packing.quantise else len(weight)):
+            # Small parts are still in the processor's cache after they are widened.
+            for part in weight.detach().split(256 if packing.quantise else len(weight)):
+                panels = self.panels[start : start + len(part) // PANEL]
                 if packing.quantise:
-                    words = _quantised(part.float().contiguous().numpy())
+                    int8.pack(part.float().contiguous().numpy(), panels)
                 else:
-                    words = part.to(self.dtype).contiguous().view(torch.int32).numpy()
-                end = start + len(part) // PANEL
-                _pack(words, self.panels[start:end])
-                start = end
+                    _pack(part.to(self.dtype).contiguous().view(torch.int32).numpy(), panels)
+                start += len(panels)
 
     def __call__(self, inputs: Floats) -> Floats:
         """[rows, width] -> [rows, columns]"""
@@ -176,7 +167,7 @@ class PackedMatrix:
         inputs = np.ascontiguousarray(inputs)
         if self.storage == tile.BFLOAT16_PAIRS:
             inputs = torch.from_numpy(inputs).bfloat16().view(torch.int16).numpy().view(np.float32)
-        _multiply(inputs, self.panels, self.storage, self.steps, out, accumulate)
+        self._multiply(inputs, self.panels, self.steps, out, accumulate)
         if self.bias is not None:
             out[:, : self.columns] += self.bias
 
@@ -184,7 +175,7 @@ class PackedMatrix:
         """Rows of the weight, so that a tied embedding needs no copy of its own."""
         words = torch.from_numpy(np.ascontiguousarray(self.panels[ids // PANEL, :, ids % PANEL]))
         if self.storage == tile.INT8:
-            rows = words.view(torch.int8)[:, 4:] * words[:, :1].view(torch.float32)
+            rows = int8.unpack_rows(words)
         else:
             rows = words.view(self.dtype).float()
         return rows[:, : self.width].contiguous()

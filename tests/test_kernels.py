@@ -1,0 +1,164 @@
+"""The packed products against torch, and the cache of compiled kernels."""
+
+import errno
+import fcntl
+import importlib
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specfed_mpi import jit
+from specfed_mpi.models.cpu import tile
+from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+SHAPES = st.integers(0, 40), st.integers(1, 200), st.integers(1, 70)
+HADAMARD = torch.ones(1, 1, dtype=torch.float64)
+while len(HADAMARD) < 64:
+    HADAMARD = torch.kron(HADAMARD, torch.tensor([[1.0, 1], [1, -1]]).double())
+
+
+def check_product(matrix, inputs, wanted, tolerance=1e-4):
+    np.testing.assert_allclose(matrix(inputs.numpy()), wanted, atol=tolerance)
+    total = np.ones(wanted.shape, np.float32)
+    matrix.add_to(total, inputs.numpy())
+    np.testing.assert_allclose(total, wanted + 1, atol=tolerance)
+
+
+@given(*SHAPES, st.sampled_from(DTYPES))
+def test_float_products(rows, width, columns, dtype):
+    torch.manual_seed(rows)
+    weight, bias = torch.randn(columns, width).to(dtype), torch.randn(columns)
+    inputs, matrix = torch.randn(rows, width), PackedMatrix(list(weight.split(32)), bias, Packing())
+    assert torch.equal(matrix.weight_rows(np.arange(columns)), weight.float())
+    if dtype == torch.bfloat16:
+        assert matrix.panels.nbytes <= (columns + 31) * (width + 1) * 2
+    check_product(matrix, inputs, inputs.double() @ weight.double().T + bias)
+
+
+@pytest.mark.skipif(not tile.CAN_MULTIPLY_PAIRS, reason="no bfloat16 instructions")
+@given(*SHAPES)
+def test_bfloat16_products_round_only_their_inputs(rows, width, columns):
+    torch.manual_seed(rows)
+    weight, inputs = torch.randn(columns, width).bfloat16(), torch.randn(rows, width)
+    matrix = PackedMatrix([weight], None, Packing(round_inputs=True))
+    check_product(matrix, inputs, inputs.bfloat16().double() @ weight.double().T)
+
+
+def on_levels(rows, blocks):
+    """Rows that 8 bits hold exactly, the first at their extremes, with a scale for each block."""
+    levels = torch.randint(-127, 128, (rows, blocks, 64)).double()
+    levels[..., 0], levels[:1] = -127, 127
+    scales = torch.randint(1, 5, (rows, blocks, 1))
+    return (levels * scales @ HADAMARD / 2**12).flatten(1)
+
+
+@given(st.integers(0, 40), st.integers(1, 4), st.integers(1, 70))
+def test_int8_products_sum_the_right_integers(rows, blocks, columns):
+    torch.manual_seed(rows)
+    weight, inputs = on_levels(columns, blocks), on_levels(rows, blocks)
+    bias = torch.randn(columns)
+    matrix = PackedMatrix(list(weight.float().split(32)), bias, Packing(quantise=True))
+    np.testing.assert_allclose(matrix.weight_rows(np.arange(columns)), weight, atol=1e-6)
+    # One level's error moves a product by 2.5e-4 or more on average.
+    check_product(matrix, inputs.float(), inputs @ weight.T + bias, tolerance=3e-5)
+
+
+@given(*SHAPES, st.sampled_from(DTYPES))
+def test_int8_products_are_close_despite_outliers(rows, width, columns, dtype):
+    torch.manual_seed(rows)
+    weight, inputs = torch.randn(columns, width).to(dtype), torch.randn(rows, width)
+    inputs[:, 0] *= 100
+    matrix = PackedMatrix([weight], None, Packing(quantise=True))
+    assert matrix.panels.nbytes <= (columns + 31) * (width + 63) * 17 / 16
+    assert (matrix.weight_rows(np.arange(columns)) - weight).abs().max() < 0.05
+    errors = matrix(inputs.numpy()) - (inputs @ weight.float().T).numpy()
+    assert (np.abs(errors) <= 0.06 * inputs.norm(dim=1, keepdim=True).numpy()).all()
+
+
+@given(st.integers(4, 40), st.integers(1, 200), st.booleans())
+def test_products_of_a_row_ignore_the_other_rows(rows, width, quantise):
+    torch.manual_seed(rows)
+    matrix = PackedMatrix([torch.randn(40, width).bfloat16()], None, Packing(quantise))
+    inputs = torch.randn(rows, width).numpy()
+    inputs[0], inputs[1, -1], inputs[2, 0] = 0, np.nan, np.inf
+    together = matrix(inputs)
+    np.testing.assert_array_equal(together, np.vstack([matrix(row[None]) for row in inputs]))
+    assert not together[0].any()
+    assert not np.isfinite(together[1:3]).any()
+
+
+@pytest.mark.parametrize(
+    "needs", [("avx2", "fma", "f16c"), ()], ids=["avx2", "no vector extensions"]
+)
+def test_other_processors(tmp_path, needs):
+    features = {f"+{name}" for name in needs}
+    if not features <= set(tile.FEATURES):
+        pytest.skip("this processor cannot run that code")
+    processor = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ",".join(sorted(features))}
+    environment = os.environ | processor | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "right_integers"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+KERNEL = """
+from specfed_mpi.jit import kernel
+
+@kernel()
+def double(number):
+    return 2 * number
+"""
+# Says when it starts to compile, and stays there until its input ends.
+COMPILER = """
+import sys
+from numba.core import event
+
+class Pause(event.Listener):
+    def on_start(self, _):
+        print("compiling", flush=True)
+        sys.stdin.read()
+
+    def on_end(self, _):
+        pass
+
+event.register("numba:compile", Pause())
+double(1)
+"""
+
+
+@pytest.fixture
+def double(tmp_path, monkeypatch):
+    (tmp_path / "doubling.py").write_text(KERNEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("doubling").double
+    del sys.modules["doubling"]
+
+
+@pytest.mark.parametrize("fate", ["finishes", "is killed", "hangs"])
+def test_waiting_for_the_rank_that_compiles(tmp_path, monkeypatch, double, fate):
+    command = [sys.executable, "-c", f"from doubling import double{COMPILER}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as other:
+        assert other.stdout.readline() == b"compiling\n"
+        act = {"finishes": other.stdin.close, "is killed": other.kill, "hangs": lambda: None}[fate]
+        waits = []
+        monkeypatch.setattr(jit.time, "sleep", lambda _: waits.append(act()))
+        monkeypatch.setattr(jit, "_LONGEST_WAIT", 0.1 if fate == "hangs" else 600)
+        assert double(21) == 42
+        assert waits
+        assert bool(double.stats.cache_hits) == (fate == "finishes")
+
+
+def test_a_file_system_without_locks(monkeypatch, double):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert double(21) == 42

@@ -27,6 +27,7 @@ PAPER_K = 320
 MAX_GAMMA = 64
 AUTO_GAMMA = 24  # the longest draft under --gamma auto
 MAX_LOGPROBS = 256
+MOST_ROUNDS = 4  # in flight at once
 
 # Settings that cannot change a token, so a resumed run or another shard may differ in them.
 SPEED_SETTINGS = {
@@ -102,6 +103,10 @@ class Settings(BaseModel):
     draft: str = option(
         "", "models", "MODEL", "the draft model, or none (default: SmolLM2-135M-Instruct "
         "with the default workers)",
+    )  # fmt: skip
+    unit: Literal["auto", "token", "byte"] = option(
+        "auto", "models", "auto|token|byte", "what the workers agree on; auto: tokens where that "
+        "loses nothing, and bytes for different tokenizers",
     )  # fmt: skip
     allow_pickle: bool = option(
         False, "models", "", "load hub weights that exist only as a pickled .bin file"
@@ -349,6 +354,8 @@ class Settings(BaseModel):
         self.weights = normalised(self.weights or [1.0] * count, count, self.combine, "--weights")
         if self.combine == "product" and not self.is_exact:
             raise InputError(f"--combine product needs --protocol exact, not {self.protocol}.")
+        if self.unit == "byte" and not self.is_exact:
+            raise InputError(f"--unit byte needs --protocol exact, not {self.protocol}.")
         for name in PER_WORKER_SETTINGS:
             if isinstance(values := getattr(self, name), list):
                 if len(values) not in (1, count):
@@ -360,8 +367,7 @@ class Settings(BaseModel):
         self.draft = self.draft or (DEFAULT_DRAFT if self.workers == DEFAULT_WORKERS else "none")
         if self.draft == "none" and not self.is_exact and (self.gamma or self.audit_k):
             raise InputError(
-                f"--protocol {self.protocol} needs a draft. Add --draft MODEL, a small model "
-                "with the workers' tokenizer."
+                f"--protocol {self.protocol} needs a draft. Add --draft MODEL, a small model."
             )
         for name, owner, wanted in [
             ("uplink_k", "worker", count),

@@ -15,14 +15,21 @@ import torch
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 import tiny
-from hypothesis import settings
+from hypothesis import Phase, settings
 from mpi_jobs import MpiWorld, World
 from transformers.utils import logging
 
 # An environment that is not activated still has its own mpirun.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 logging.disable_progress_bar()
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    phases=[Phase.explicit, Phase.generate],
+)
 settings.load_profile("seeded")
 
 

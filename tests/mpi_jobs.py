@@ -119,7 +119,7 @@ class World:
 
     def refusal(self, **options):
         """The message of a job that must be refused before any weights load."""
-        patches = {"specfed_mpi.models.loading.LocalModel.load": lambda *_: 1 / 0}
+        patches = {"specfed_mpi.models.loading.LocalModel.load": lambda *_, **__: 1 / 0}
         run = self.attempt(patches, **options)
         assert run.code == 2, run.output
         return run.output

@@ -32,7 +32,7 @@ class Bench:
     """An engine, with its workers' insides in reach."""
 
     def __init__(self, zoo, costs=None, **options):
-        """costs: (seconds for a pass, seconds for a row) of the draft and each worker."""
+        """costs: (seconds for a pass, seconds for a row) of the link, the draft and each worker."""
         self.settings = Settings(**{"workers": zoo.workers, "draft": zoo.draft} | options)
         link = LocalLink(len(self.settings.workers) + 1, Worker)
         federation = Federation(link, StopSignal())
@@ -44,8 +44,8 @@ class Bench:
             self.caches[DRAFT] = draft.reader.runner.cache
         if costs:  # stands in for the clock, since tiny models all cost the same
             policy.forecast.critical_path = sum  # they take turns, as real workers do
-            policy.forecast.link = SteadyCost(1e-4, 0)
-            draft.cost, *policy.forecast.workers = (SteadyCost(*pair) for pair in costs)
+            policy.forecast.link, draft.cost, *each = (SteadyCost(*pair) for pair in costs)
+            policy.forecast.workers = (each[:1] * len(link.workers) + each)[-len(link.workers) :]
 
     def add(self, rows):
         intake = self.deployment.intake(self.settings, datetime.now())
@@ -58,9 +58,11 @@ class Bench:
             step = engine.step()
             finished += step.finished
             self.rounds += filter(None, [step.round])
-            if step.round and not step.finished:
+            if step.round and not (
+                step.finished or engine._rounds or engine._workers._next.released
+            ):
                 for model, cache in self.caches.items():
-                    longest = (s.branches[0].blocks for s in cache.sequences.values())
+                    longest = (b.blocks for s in cache.sequences.values() for b in s.branches[:1])
                     assert len(set().union(*longest)) <= engine.scheduler.ledgers[model].used
         return sorted(finished, key=lambda s: (s.request.prompt.index, s.sample))
 
@@ -84,9 +86,11 @@ class SteadyCost:
         pass
 
 
-MEMORY_BOUND = [(0.002, 0.0001), (0.02, 0.001), (0.5, 0.02)]
-ARITHMETIC_BOUND = [(0.01, 0.01), (0.02, 0.02), (0.02, 0.02)]
-DEAR_DRAFT = [(9, 9), (0.1, 0.001), (0.1, 0.001)]
+NEAR = (1e-4, 0)
+DISTANT = [(0.1, 0), (0.002, 0.0001), (0.002, 0.002), (0.004, 0.004)]
+MEMORY_BOUND = [NEAR, (0.002, 0.0001), (0.02, 0.001), (0.5, 0.02)]
+ARITHMETIC_BOUND = [NEAR, (0.01, 0.01), (0.02, 0.02), (0.02, 0.02)]
+DEAR_DRAFT = [NEAR, (9, 9), (0.1, 0.001), (0.1, 0.001)]
 
 OWN_SETTINGS = [
     {},
@@ -118,7 +122,7 @@ requests = st.tuples(
     st.lists(st.lists(requests, min_size=3, max_size=8), min_size=1, max_size=2),
     st.sampled_from([1, 3, 16]),
     st.sampled_from([160, 192, 256, 320, 1000]),
-    st.sampled_from([0, 2, 8, MEMORY_BOUND, MEMORY_BOUND, DEAR_DRAFT]),
+    st.sampled_from([0, 2, 8, MEMORY_BOUND, MEMORY_BOUND, DEAR_DRAFT, DISTANT, DISTANT]),
     st.sampled_from([1, 10]),
     st.sampled_from([4_000, 2**28]),
 )
@@ -282,6 +286,21 @@ def test_the_policy_does_not_draft_when_every_row_costs(zoo):
     assert set(bench.asked()) == {(True, True)}
 
 
+def test_a_distant_link_gets_rounds_in_flight_and_trees(zoo):
+    bench = Bench(zoo, costs=DISTANT, max_new_tokens=20, samples=12, reach=1)
+    bench.add(zoo.prompts)
+    in_flight = []
+    while not bench.engine.is_idle:
+        bench.engine.step()
+        in_flight.append(len(bench.engine._rounds) + 1)
+    assert max(in_flight) > 1
+    plans, plan = [], bench.engine.policy.plan
+    bench.engine.policy.plan = lambda sequences: plans.append(plan(sequences)) or plans[-1]
+    bench.run([{"prompt": "the fox", "n": 1}])
+    depths = [[len(spot.path) for spot in own] for one in plans for own in one.spots.values()]
+    assert any(len(set(own)) < len(own) for own in depths)
+
+
 def test_the_policy_takes_repeats_over_a_dear_draft(zoo):
     bench = Bench(zoo, costs=DEAR_DRAFT, batch_size=1, max_new_tokens=60, logit_bias={70: 50})
     finished = bench.run(["a"])
@@ -290,7 +309,7 @@ def test_the_policy_takes_repeats_over_a_dear_draft(zoo):
 
 def test_the_policy_gives_up_a_draft_that_is_wrong(zoo, tmp_path):
     def drafted_share(draft):
-        costs = [(0.03, 0.001), (0.05, 0.001), (0.05, 0.001)]
+        costs = [NEAR, (0.03, 0.001), (0.05, 0.001), (0.05, 0.001)]
         bench = Bench(zoo, costs=costs, draft=draft, batch_size=1, max_new_tokens=60, temperature=0)
         late = [p for s in bench.run(zoo.prompts * 2)[5:] for p in s.positions]
         return sum(position.guess_source == "draft" for position in late) / len(late)

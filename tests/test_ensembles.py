@@ -32,28 +32,15 @@ def test_padded_heads_and_added_tokens(world, zoo, tmp_path):
         with_added(tmp_path / "b", ["<y>", "<tool>"], size=302),
     ]
     ids = [*range(300), 301, 302]
-    run = world.run(**zoo.job | {"workers": workers}, gamma=3)
+    job = zoo.job | {"workers": workers, "unit": "token"}
+    run = world.run(**job, gamma=3)
     assert run.tokens == [
         oracle.generate(workers, prompt, index, limit=24, ends=(1, 302), ids=ids)
         for index, prompt in enumerate(zoo.prompts)
     ]
     assert {301, 302} <= {token for tokens in run.tokens for token in tokens}
     dense = world.run(**zoo.job | {"workers": workers}, protocol="dense", temperature=0)
-    assert dense.tokens == world.run(**zoo.job | {"workers": workers}, temperature=0).tokens
-
-
-def test_an_end_token_that_means_something_else(world, zoo, tmp_path):
-    workers = [with_added(tmp_path / "a", ["<eot>"], [300]), with_added(tmp_path / "b", ["<tool>"])]
-    assert "id 300 is '<eot>' in the first and '<tool>'" in world.refusal(
-        **zoo.job | {"workers": workers}
-    )
-
-
-@pytest.mark.parametrize("role", ["workers", "draft"])
-def test_different_vocabularies(world, zoo, tmp_path, role):
-    other = tiny.save(tmp_path, tiny.build(), tiny.byte_tokenizer(text=tiny.TEXT[::-1]))
-    models = {"workers": [zoo.workers[0], other], "draft": other}
-    assert "different vocabularies: id " in world.refusal(**zoo.job | {role: models[role]})
+    assert dense.tokens == world.run(**job, temperature=0).tokens
 
 
 def test_base_and_instruct_workers_each_read_their_own_prompt(world, zoo, tmp_path):

@@ -79,6 +79,7 @@ def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
             with pytest.raises(ValueError, match=message):
                 ensemble.generate(prompts, **keywords)
         capsys.readouterr()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
         threading.Timer(2.6, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             ensemble.generate("a", **ENDLESS)

@@ -50,7 +50,7 @@ def test_bytes_are_counted_and_the_batch_changes_nothing(mpi_world, world, zoo):
     rounds = len(run.table("rounds")["seconds"])
     assert (
         run.summary["uplink_bytes"]
-        == run.summary["scored_positions"] * (32 * 4 + 8) + rounds * 2 * 11
+        == run.summary["scored_positions"] * (32 * 4 + 8) + rounds * 2 * 7
     )
     assert run.table("rounds")["gamma"].max() == 4
     assert world.run(**job, batch_size=1).tokens == run.tokens

@@ -3,10 +3,10 @@ from hypothesis import strategies as st
 
 from specfed_mpi.protocols.types import Candidates, Sampling, Terms
 from specfed_mpi.transport import wire
-from specfed_mpi.transport.wire import Admission, Entry, Operation, Question, Round, Wire
+from specfed_mpi.transport.wire import Admission, Cover, Entry, Message, Operation, Question, Wire
 
-id_limits = st.sampled_from([300, 2**16, 2**16 + 1, 262_144])
-u16, u32 = st.integers(0, 2**16 - 1), st.integers(0, 2**32 - 1)
+id_limits = st.sampled_from([256, 300, 2**16, 2**16 + 1, 262_144])
+u8, u16, u32 = st.integers(0, 255), st.integers(0, 2**16 - 1), st.integers(0, 2**32 - 1)
 scores = st.floats(min_value=0, width=32, allow_infinity=False)
 
 
@@ -20,15 +20,21 @@ def test_rounds_and_questions_survive_the_wire(data, limit, workers):
     terms = st.builds(
         Terms, st.just(Sampling(0.5)), st.tuples(scores), u32, u32, st.none(), st.text()
     )
-    admissions = st.builds(Admission, u16, mask, terms, u32, tokens, tokens)
-    entries = st.builds(Entry, u16, mask, u32, u32, u16, tokens)
+    admissions = st.builds(Admission, u16, mask, terms, u32, tokens)
+    entries = st.builds(Entry, u16, mask, u32, u16, tokens)
     asked = st.lists(st.builds(Question, u16, mask, u32, u32, tokens))
     parts = st.lists(u16), st.lists(admissions), st.lists(entries), asked, st.booleans()
-    message, codec = data.draw(st.builds(Round, *parts)), Wire(workers, limit)
-    assert codec.decode_round(memoryview(codec.encode_round(message))) == message
-    questions = data.draw(asked)
-    encoded = codec.encode_questions(Operation.LOOK_UP, questions)
-    assert codec.decode_questions(memoryview(encoded)) == questions
+    message, codec = (
+        data.draw(st.builds(Message, st.sampled_from(Operation), *parts)),
+        Wire(workers, limit),
+    )
+    assert codec.decode(memoryview(codec.encode(message))) == message
+
+
+@given(st.lists(st.builds(Cover, u8, u8, u8, st.lists(st.tuples(u8, u8)))), st.binary())
+def test_covers_survive_the_wire(covers, rest):
+    encoded = memoryview(wire.encode_covers(covers) + rest)
+    assert wire.decode_covers(encoded, len(covers)) == (covers, rest)
 
 
 @given(st.data(), id_limits, st.sampled_from([253, 254, 255, 256, 70_000]))

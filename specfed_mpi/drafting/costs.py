@@ -6,7 +6,14 @@ from collections import defaultdict
 from specfed_mpi.protocols.types import EVIDENCE_LEVELS, Evidence
 
 # Chance that a guess is right before any has been checked: at level 0, and the gain per level.
-_PRIORS = {"draft": (0.3, 0.06), "worker": (0.45, 0.055), "ngram": (0.0, 0.15)}
+_PRIORS = {
+    "draft": (0.3, 0.06),
+    "draft's rival": (0.22, -0.025),
+    "worker": (0.45, 0.055),
+    "worker's rival": (0.25, -0.03),
+    "way": (0.45, 0.05),
+    "ngram": (0.0, 0.15),
+}
 _PRIOR_WEIGHT = 6.0
 _MEMORY = 0.997
 
@@ -29,7 +36,7 @@ class Chances:
         """Level -1 gives the source's average."""
         (source, level), (hits, trials) = evidence, self._counts[evidence]
         base, gain = _PRIORS[source]
-        prior = base + gain * (level if level >= 0 else EVIDENCE_LEVELS / 2)
+        prior = max(base + gain * (level if level >= 0 else EVIDENCE_LEVELS / 2), 0.01)
         return (hits + _PRIOR_WEIGHT * prior) / (trials + _PRIOR_WEIGHT)
 
 
@@ -70,13 +77,16 @@ class Forecast:
         self.chances, self.workers, self._turns = Chances(), workers, turns
         self.everyone = list(range(len(workers)))
         self.link = Cost(0, is_gpu=True)
+        self.rounds = 1  # in flight at once
 
     def critical_path(self, seconds: list[float]) -> float:
         """Workers that share cores run one after another, and the groups side by side."""
         return max(sum(seconds[worker] for worker in group) for group in self._turns)
 
-    def round_seconds(self, workers: list[int], rows: float) -> float:
+    def round_seconds(self, workers: list[int], rows: float, rounds: int = 0) -> float:
+        """From one round's end to the next one's. Other rounds in flight hide the link."""
         each = [
             cost(rows) if worker in workers else 0.0 for worker, cost in enumerate(self.workers)
         ]
-        return self.critical_path(each) + self.link(rows)
+        computing = self.critical_path(each)
+        return max(computing, (computing + self.link(rows)) / (rounds or self.rounds))

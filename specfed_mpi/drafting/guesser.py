@@ -1,89 +1,83 @@
-"""Extends sequences with guesses from rank 0's own sources."""
+"""Grows the sequences' trees of guesses, and rates their nodes."""
 
 from dataclasses import dataclass
 
-from specfed_mpi.drafting.costs import Forecast
+from specfed_mpi.drafting.costs import Chances
 from specfed_mpi.drafting.sources import DraftModel, ngram_guess
-from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.engine.sequence import Sequence
+from specfed_mpi.engine.tree import Node, Spot
+from specfed_mpi.engine.units import Unit
+from specfed_mpi.protocols.exact import leaders
 from specfed_mpi.protocols.types import Guess
-from specfed_mpi.settings import AUTO_GAMMA
 
-_CATCH_UP_ROUNDS = 16  # over which the draft's reading of a backlog is expected to pay off
-
-Guesses = dict[Sequence, Guess]
+Place = tuple[Sequence, Spot]
 
 
 @dataclass
 class Guesser:
     draft: DraftModel | None
-    forecast: Forecast
-    ngram_ids: set[int]  # what an n-gram may propose
+    chances: Chances
+    unit: Unit
 
-    def from_draft(self, sequences: list[Sequence]) -> Guesses:
-        if not self.draft or not (readable := list(filter(self.draft.can_read, sequences))):
-            return {}
-        return dict(zip(readable, self.draft.step(readable), strict=True))
+    def chance(self, node: Node) -> float:
+        return self.chances.of(node.guess.evidence) if node.guess else 1.0
 
-    def _from_ngrams(self, sequences: list[Sequence]) -> Guesses:
-        return {s: guess for s in sequences if (guess := ngram_guess(s, self.ngram_ids))}
+    def _suggest(self, node: Node, guess: Guess) -> Node:
+        child = node.child(guess)
+        if child.guess is not guess and self.chances.of(guess.evidence) > self.chance(child):
+            child.guess = guess
+        return child
 
-    def extend_by(self, sequences: list[Sequence], gamma: int) -> None:
-        source = self.from_draft if self.draft else self._from_ngrams
-        for _ in range(gamma):
-            guesses = source([sequence for sequence in sequences if sequence.can_guess])
-            for sequence, guess in guesses.items():
-                sequence.guesses.append(guess)
-            sequences = list(guesses)
+    def _revise(self, sequence: Sequence, node: Node) -> None:
+        """The workers that have answered know better than any other source."""
+        guesses, earlier = leaders(sequence.request.terms, node.answers), node.children
+        for child in earlier.values():
+            if child.guess and child.guess.source != "worker" and not node.heard:
+                self.chances.observe(child.guess.evidence, child.guess.token == guesses[0].token)
+        node.heard, node.is_drafted, node.is_matched = len(node.answers), True, True
+        node.children = {guess.token: earlier.get(guess.token) or Node(guess) for guess in guesses}
+        for guess in guesses:
+            if own := node.children[guess.token].guess:
+                own.evidence = guess.evidence
 
-    def extend_while_it_pays(self, sequences: list[Sequence], workers: list[int]) -> float:
-        """Spends a second on guessing only to save more than a second in a round of `workers`.
+    def below(self, sequence: Sequence, spot: Spot) -> list[Spot]:
+        """The children that a model may read, the likeliest first."""
+        path, node, survival = spot
+        if len(node.answers) > node.heard:
+            self._revise(sequence, node)
+        if not node.children or len(path) >= sequence.reach:
+            return []
+        left, spots = 1.0, []
+        for chance, symbol in sorted((-self.chance(c), s) for s, c in node.children.items()):
+            left -= (share := min(-chance, left))
+            if symbol not in sequence.ends:
+                spots.append(Spot((*path, symbol), node.children[symbol], survival * share))
+        return spots
 
-        Returns the seconds that the guessing and that round are expected to take.
-        """
-        round_seconds = self.forecast.round_seconds
-        survival = dict.fromkeys(sequences, 1.0)  # the chance that the guesses added here hold
-        rows, tokens, spent = len(sequences), float(len(sequences)), 0.0
-        backlogs = (s.backlog(view) for s in sequences if (view := s.workers.get(workers[0])))
-        prompt_rows = max(sum(backlogs) - rows, 0)
-        while growing := {
-            s: c for s, c in survival.items() if s.can_guess and s.depth < AUTO_GAMMA
-        }:
-            price = (spent + round_seconds(workers, rows)) / tokens  # of a token
-            load = rows + prompt_rows
-            added = round_seconds(workers, load + len(growing)) - round_seconds(workers, load)
-            least = added / len(growing) / price  # the chance at which a guess pays for its row
-            guesses = self._from_ngrams([s for s, chance in growing.items() if chance > least])
-            drafted, seconds = self._worth_drafting(growing, guesses, least, price)
-            spent += seconds
-            for sequence, guess in self.from_draft(drafted).items():
-                guesses[sequence] = max(guess, guesses.get(sequence, guess), key=self._chance)
-            survival = {}
-            for sequence, guess in guesses.items():
-                if (chance := growing[sequence] * self._chance(guess)) > least:
-                    sequence.guesses.append(guess)
-                    survival[sequence] = chance
-                    rows, tokens = rows + 1, tokens + chance
-        return spent + round_seconds(workers, rows)
+    def likeliest_way(self, sequence: Sequence, least: float = 0.0) -> list[Spot]:
+        way = [Spot((), sequence.root)]
+        while (below := self.below(sequence, way[-1])) and below[0].survival > least:
+            way.append(below[0])
+        return way
 
-    def _chance(self, guess: Guess | None) -> float:
-        return self.forecast.chances.of(guess.evidence) if guess else 0.0
+    def match(self, sequence: Sequence, spot: Spot) -> None:
+        if not spot.node.is_matched and len(spot.path) < sequence.reach:
+            spot.node.is_matched = True
+            guess = ngram_guess(sequence, spot.path, self.unit.ngram_lengths)
+            if guess and guess.token in self.unit.members:
+                self._suggest(spot.node, guess)
 
-    def _worth_drafting(
-        self, survival: dict[Sequence, float], ngrams: Guesses, least: float, price: float
-    ) -> tuple[list[Sequence], float]:
-        """The sequences for one step of the draft model, and its cost; none if it would not pay."""
-        if not self.draft:
-            return [], 0.0
-        rate = self.forecast.chances.of(("draft", -1))
-        gains = {
-            sequence: chance * rate - max(least, chance * self._chance(ngrams.get(sequence)))
-            for sequence, chance in survival.items()
-            if self.draft.can_read(sequence)
-        }
-        chosen = [sequence for sequence, gain in gains.items() if gain > 0]
-        seconds = self.draft.cost(len(chosen))
-        backlog = sum(sequence.backlog(sequence.views[DRAFT]) for sequence in chosen)
-        catch_up = (self.draft.cost(backlog) - seconds) / _CATCH_UP_ROUNDS
-        pays = sum(gains[sequence] for sequence in chosen) * price > seconds + catch_up
-        return (chosen, seconds) if pays else ([], 0.0)
+    def can_draft(self, sequence: Sequence, spot: Spot) -> bool:
+        is_open = self.draft and not spot.node.is_drafted
+        return bool(is_open and self.draft and self.draft.can_read(sequence, spot.path))
+
+    def step_draft(self, places: list[Place], with_rivals: bool) -> None:
+        assert self.draft
+        runs = self.draft.step([(sequence, spot.path) for sequence, spot in places])
+        for (_, (_, node, _)), run in zip(places, runs, strict=True):
+            node.is_drafted = True
+            for best, *rivals in run:
+                node.is_drafted, child = True, self._suggest(node, best)
+                for rival in rivals if with_rivals else ():
+                    self._suggest(node, rival)
+                node = child

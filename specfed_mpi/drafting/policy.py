@@ -1,25 +1,24 @@
-"""Decides how far each round drafts, and which workers score it."""
+"""Decides what each round guesses, which workers score it, and how many rounds are in flight."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from operator import mul
+from dataclasses import dataclass
 
+from specfed_mpi.drafting.choosing import Choice
+from specfed_mpi.drafting.costs import Forecast
 from specfed_mpi.drafting.guesser import Guesser
+from specfed_mpi.engine.scheduler import Scheduler
 from specfed_mpi.engine.sequence import Sequence
+from specfed_mpi.engine.tree import Spot
 from specfed_mpi.engine.workers import Flight, Plan
-from specfed_mpi.protocols.exact import leader
-from specfed_mpi.protocols.types import Guess, evidence_of
-from specfed_mpi.settings import AUTO_GAMMA
+from specfed_mpi.protocols.types import Guess
+from specfed_mpi.settings import AUTO_GAMMA, MOST_ROUNDS
 
 _SCOUT_SHARE = 0.6  # of the slowest worker's cost, at most
 _ROWS_PER_GAIN = 1.5  # guesses that the slow workers must score for each token that scouts gain
+_ROUND_GAIN = 1.08  # that one more round in flight must promise
+_LIKELY = 0.4  # the chance from which a fixed draft length still follows a worker's own way
 
-Survivals = dict[Sequence, list[float]]  # for each depth from 0, the chance that it is reached
-
-
-def _whole(sequences: list[Sequence], workers: list[int]) -> Plan:
-    return Plan({sequence: sequence.depth for sequence in sequences}, workers)
+Ways = dict[Sequence, list[Spot]]
 
 
 def _readers(sequences: list[Sequence]) -> list[int]:
@@ -28,23 +27,45 @@ def _readers(sequences: list[Sequence]) -> list[int]:
 
 
 class Policy(ABC):
-    def __init__(self, guesser: Guesser) -> None:
-        self.guesser, self.forecast = guesser, guesser.forecast
+    def __init__(self, guesser: Guesser, forecast: Forecast) -> None:
+        self.guesser, self.forecast = guesser, forecast
 
     @abstractmethod
     def plan(self, sequences: list[Sequence]) -> Plan:
-        """Extends the sequences with guesses, and says what the next round scores."""
+        """Grows the sequences' trees, and says what the next round scores."""
+
+    def rounds_at_once(self, scheduler: Scheduler) -> int:
+        """More rounds hide a slow link, and smaller ones read the weights more often."""
+        forecast, count = self.forecast, len(scheduler.active)
+
+        def speed(rounds: int) -> float:
+            most = scheduler.batch_size * min(rounds, scheduler.most_batches)
+            rows = (most if scheduler.has_waiting else min(count, most)) / rounds
+            return (
+                rows / forecast.round_seconds(forecast.everyone, rows, rounds) if rows >= 1 else 0
+            )
+
+        forecast.rounds = 1
+        while forecast.rounds < MOST_ROUNDS and count:
+            if speed(forecast.rounds + 1) <= _ROUND_GAIN * speed(forecast.rounds):
+                break
+            forecast.rounds += 1
+        return forecast.rounds
 
     def learn_costs(self, flight: Flight) -> None:
         forecast = self.forecast
         for cost, reply in zip(forecast.workers, flight.replies, strict=True):
             cost.observe(reply.rows, reply.seconds)
         computing = forecast.critical_path([reply.seconds for reply in flight.replies])
-        in_transit = flight.sending_seconds + max(flight.waiting_seconds - computing, 0)
-        forecast.link.observe(max(flight.positions), in_transit)
+        # A trip also takes the time that it queued behind another, or lay unread.
+        has_queued = flight.trip_seconds > flight.gap_seconds < 1.2 * computing
+        in_transit, rows = max(flight.trip_seconds - computing, 0), max(flight.positions)
+        if in_transit < forecast.link(rows) or (flight.waiting_seconds > 1e-3 and not has_queued):
+            forecast.link.observe(rows, flight.sending_seconds + in_transit)
 
-    def learn_guess(self, guess: Guess, token: int) -> None:
-        self.forecast.chances.observe(guess.evidence, guess.token == token)
+    def learn_guesses(self, guesses: list[Guess], symbol: int) -> None:
+        for guess in guesses:
+            self.forecast.chances.observe(guess.evidence, guess.token == symbol)
 
     def release(self, slots: list[int]) -> None:
         if self.guesser.draft:
@@ -57,18 +78,35 @@ class Policy(ABC):
 
 
 class FixedPolicy(Policy):
-    def __init__(self, guesser: Guesser, gamma: int, looks_beyond: bool = False) -> None:
+    def __init__(
+        self, guesser: Guesser, forecast: Forecast, gamma: int, looks_beyond: bool = False
+    ) -> None:
         """looks_beyond: also runs the draft on the position after the guesses, for an audit."""
-        super().__init__(guesser)
+        super().__init__(guesser, forecast)
         self._gamma, self._looks_beyond = gamma, looks_beyond
 
+    def _draft_after(self, ways: Ways) -> None:
+        if places := [
+            (s, way[-1]) for s, way in ways.items() if self.guesser.can_draft(s, way[-1])
+        ]:
+            self.guesser.step_draft(places, with_rivals=False)
+
     def plan(self, sequences: list[Sequence]) -> Plan:
-        self.guesser.extend_by(sequences, self._gamma)
+        guesser = self.guesser
+        growing = ways = {s: guesser.likeliest_way(s, _LIKELY) for s in sequences}
+        for _ in range(self._gamma):
+            growing = {s: way for s, way in growing.items() if len(way) <= s.reach}
+            self._draft_after(growing)
+            for sequence, way in growing.items():
+                if not guesser.draft:
+                    guesser.match(sequence, way[-1])
+                while below := guesser.below(sequence, way[-1]):
+                    way.append(below[0])
+                for end in sequence.ends & way[-1].node.children.keys():
+                    way[-1].node.children[end].is_planned = len(way) <= sequence.reach
         if self._looks_beyond:
-            going_on = [s for s in sequences if s.depth == len(s.guesses)]
-            for sequence, guess in self.guesser.from_draft(going_on).items():
-                sequence.outlook = replace(guess, source="none")
-        return _whole(sequences, self.forecast.everyone)
+            self._draft_after(ways)
+        return Plan(ways, self.forecast.everyone)
 
 
 @dataclass
@@ -76,9 +114,13 @@ class _Scouting:
     """The scouts' rounds so far, ahead of the other workers' next one."""
 
     scouts: list[int]
-    before: Survivals  # of the sequences in the last round
+    before: Ways  # of the sequences in the last round
     last_seconds: float = 0.0
     seconds: float = 0.0
+
+
+def _expected(way: list[Spot]) -> float:
+    return sum(spot.survival for spot in way)
 
 
 class AdaptivePolicy(Policy):
@@ -88,9 +130,10 @@ class AdaptivePolicy(Policy):
     guesses over rounds of their own. They would have had to score those positions anyway.
     """
 
-    def __init__(self, guesser: Guesser) -> None:
-        super().__init__(guesser)
-        self._scout_gain = 1.2  # tokens that a scouts' round adds to guesses that are still right
+    def __init__(self, guesser: Guesser, forecast: Forecast) -> None:
+        super().__init__(guesser, forecast)
+        # Symbols that a scouts' round adds to guesses that are still right.
+        self._scout_gain = 1.2 * guesser.unit.symbols_per_token
         self._scouting: _Scouting | None = None
 
     def start_afresh(self) -> None:
@@ -103,10 +146,10 @@ class AdaptivePolicy(Policy):
             return plan
         self.forecast.chances.fade()
         workers = _readers(sequences)
-        if scouts := self._scouts(workers, len(sequences)):
-            return self._scout(self._revised(sequences), _Scouting(scouts, {}))
-        self.guesser.extend_while_it_pays(sequences, workers)
-        return _whole(sequences, workers)
+        if self.forecast.rounds == 1 and (scouts := self._scouts(workers, len(sequences))):
+            ways = {sequence: self.guesser.likeliest_way(sequence) for sequence in sequences}
+            return self._scout(ways, _Scouting(scouts, {}))
+        return Choice(self.guesser, self.forecast, workers).plan(sequences)
 
     def _scouts(self, workers: list[int], rows: int) -> list[int]:
         seconds = {worker: self.forecast.workers[worker](rows) for worker in workers}
@@ -121,68 +164,40 @@ class AdaptivePolicy(Policy):
         loses_little = in_turn < 1.4 * round_seconds(workers, rows)
         return cheap if has_spare_rows and loses_little else []
 
-    def _scout(self, survivals: Survivals, scouting: _Scouting) -> Plan:
-        sequences = list(survivals)
-        seconds = self.guesser.extend_while_it_pays(sequences, scouting.scouts)
-        self._scouting = _Scouting(scouting.scouts, survivals, seconds, scouting.seconds + seconds)
-        return _whole(sequences, scouting.scouts)
+    def _scout(self, ways: Ways, scouting: _Scouting) -> Plan:
+        choice = Choice(self.guesser, self.forecast, scouting.scouts)
+        plan, seconds = choice.plan(list(ways)), choice.seconds
+        self._scouting = _Scouting(scouting.scouts, ways, seconds, scouting.seconds + seconds)
+        return plan
 
     def _after_scouts(self, sequences: list[Sequence], scouting: _Scouting) -> Plan | None:
         """Another scouts' round if it pays, or else the other workers'."""
         others = [worker for worker in _readers(sequences) if worker not in scouting.scouts]
         if not others or scouting.before.keys().isdisjoint(sequences):
             return None
-        survivals = self._revised(sequences)
-        self._learn_gain(scouting.before, survivals)
-        rows = sum(map(len, survivals.values()))
-        seconds = self.forecast.round_seconds(others, rows)
-        price = (scouting.seconds + seconds) / sum(map(sum, survivals.values()))  # of a token
-        row_seconds = self.forecast.round_seconds(others, rows + 1) - seconds
+        ways = {sequence: self.guesser.likeliest_way(sequence) for sequence in sequences}
+        self._learn_gain(scouting.before, ways)
+        choice = Choice(self.guesser, self.forecast, others, scouting.seconds)
+        plan = choice.plan(sequences, may_draft=False)
+        price, cost = choice.price, _ROWS_PER_GAIN * choice.node_seconds
+        scouts, longest = (
+            sum(1 << w for w in scouting.scouts),
+            AUTO_GAMMA * self.guesser.unit.symbols_per_token,
+        )
         savings = {
-            sequence: self._scout_gain * (survival[-1] * price - _ROWS_PER_GAIN * row_seconds)
-            for sequence, survival in survivals.items()
-            if sequence.can_guess
-            and len(survival) <= AUTO_GAMMA
-            and not sequence.workers.keys().isdisjoint(scouting.scouts)
+            sequence: self._scout_gain * (tip.survival * price - cost)
+            for sequence, way in ways.items()
+            if (tip := next((s for s in way if scouts & sequence.mask & ~s.node.asked), None))
+            and len(tip.path) < min(sequence.reach, longest)
         }
-        scouted = {sequence: survivals[sequence] for sequence, gain in savings.items() if gain > 0}
+        scouted = {sequence: ways[sequence] for sequence, gain in savings.items() if gain > 0}
         if scouted and sum(savings[sequence] for sequence in scouted) >= scouting.last_seconds:
             return self._scout(scouted, scouting)
-        depths = {
-            sequence: min(sequence.depth, sum(c * price > row_seconds for c in survival[1:]))
-            for sequence, survival in survivals.items()
-        }
-        return Plan(depths, others)
+        return plan
 
-    def _learn_gain(self, before: Survivals, after: Survivals) -> None:
-        for sequence, survival in before.items():
+    def _learn_gain(self, before: Ways, after: Ways) -> None:
+        most = 8.0 * self.guesser.unit.symbols_per_token
+        for sequence, way in before.items():
             if sequence in after and not sequence.accepted_run:  # a commit shifts the depths
-                gain = (sum(after[sequence]) - sum(survival)) / survival[-1]
-                self._scout_gain += 0.05 * (min(max(gain, 0.0), 8.0) - self._scout_gain)
-
-    def _revised(self, sequences: list[Sequence]) -> Survivals:
-        survivals = {}
-        for sequence in sequences:
-            self._revise(sequence)
-            chances = (self.forecast.chances.of(guess.evidence) for guess in sequence.guesses)
-            survivals[sequence] = list(accumulate(chances, mul, initial=1.0))
-        return survivals
-
-    def _revise(self, sequence: Sequence) -> None:
-        """Replaces guesses with the best token of the workers that have answered."""
-        views = sequence.workers
-        for depth in range(max(len(view.answers) for view in views.values())):
-            answers = {w: v.answers[depth] for w, v in views.items() if depth < len(v.answers)}
-            token, lead = leader(sequence.request.terms, answers)
-            evidence = evidence_of("worker", lead)
-            if depth < len(sequence.guesses):
-                guess = sequence.guesses[depth]
-                if guess.evidence[0] != "worker":
-                    self.learn_guess(guess, token)
-                if guess.token == token:
-                    guess.evidence = evidence
-                    continue
-                sequence.drop_guesses(depth)
-            if sequence.can_guess:
-                sequence.guesses.append(Guess(token, "worker", evidence))
-            return
+                gain = (_expected(after[sequence]) - _expected(way)) / way[-1].survival
+                self._scout_gain += 0.05 * (min(max(gain, 0.0), most) - self._scout_gain)

@@ -1,67 +1,51 @@
 """The two sources of guesses on rank 0: the draft model, and repeats of earlier text."""
 
 import time
-from collections.abc import Callable
 
 from specfed_mpi.drafting.costs import Cost
 from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.engine.sequence import Sequence
 from specfed_mpi.errors import JobEnd
+from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.card import Card
-from specfed_mpi.protocols.types import Draws, Guess
-from specfed_mpi.worker.reader import Reader
-
-_LONGEST_NGRAM = 5
+from specfed_mpi.protocols.types import Guess
+from specfed_mpi.worker.reader import Guessing, Path, Reader
 
 
 class DraftModel:
-    def __init__(
-        self, reader: Reader, card: Card, cost: Cost, guess: Callable[[Draws], list[Guess]]
-    ) -> None:
-        self.reader, self._card, self.cost, self._guess = reader, card, cost, guess
+    def __init__(self, reader: Reader, card: Card, cost: Cost, guessing: Guessing) -> None:
+        self.reader, self._card, self.cost, self._guessing = reader, card, cost, guessing
 
-    def can_read(self, sequence: Sequence) -> bool:
+    def can_read(self, sequence: Sequence, path: Tokens) -> bool:
         """A draft with a shorter context than the workers' stops drafting there."""
-        view, length = sequence.views.get(DRAFT), len(sequence.tokens) + len(sequence.guesses)
-        return bool(view and len(view.prompt) + length <= self._card.context)
+        view = sequence.views.get(DRAFT)
+        return bool(view and len(view.prompt) + sequence.held + len(path) <= self._card.context)
 
-    def _known(self, tokens: list[int]) -> list[int]:
-        """The workers may have added tokens that the draft has no embedding for."""
-        return [min(token, self._card.head_size - 1) for token in tokens]
-
-    def step(self, sequences: list[Sequence]) -> list[Guess]:
-        """For the position after each one's guesses."""
-        began, feeds = time.perf_counter(), []
-        for sequence in sequences:
-            view, slot, depth = sequence.views[DRAFT], sequence.slot, sequence.depth
-            if sequence.introduce(view):
-                terms, tokens = sequence.request.terms, self._known(sequence.tokens)
-                self.reader.admit(slot, terms, sequence.sample, view.prompt, tokens)
-            keep = sequence.sync(view, depth)
-            added = self._known(sequence.continuation(keep, depth))
-            feeds.append(self.reader.feed(slot, keep, added, 1, len(sequence.tokens)))
+    def step(self, places: list[tuple[Sequence, Tokens]]) -> list[list[list[Guess]]]:
+        """After each path, the guesses at one or more positions; each follows the last's best."""
+        began, reader, before = time.perf_counter(), self.reader, self.reader.runner.rows_computed
+        for sequence in dict(places):
+            view, sequence.undrafted = sequence.views[DRAFT], 0
+            if not view.is_admitted:
+                terms, view.is_admitted = sequence.request.terms_of(DRAFT), True
+                reader.admit(sequence.slot, terms, sequence.sample, view.prompt)
+            reader.commit(sequence.slot, sequence.news(view))
         try:
-            passes = self.reader.read(feeds)
-            guesses = [guess for rows in passes for guess in self.reader.apply(rows, self._guess)]
+            runs = reader.draft([Path(s.slot, path, 1) for s, path in places], self._guessing)
         except JobEnd as error:
             raise JobEnd(f"rank 0 (the draft {self._card.name}): {error}") from None
         # A draft that seems too dear is never timed again, so one stall must not make it seem so.
-        rows = self.reader.runner.rows_computed
+        rows = reader.runner.rows_computed - before
         self.cost.observe(rows, min(time.perf_counter() - began, 2 * self.cost(rows)))
-        return guesses
+        return runs
 
 
-def ngram_guess(sequence: Sequence, allowed: set[int]) -> Guess | None:
-    """The token that followed the last time that the text ended as it does now."""
-    text = sequence.request.characters + sequence.characters
-    for guess in sequence.guesses:
-        text += chr(guess.token)
-    found = None
-    for length in range(1, _LONGEST_NGRAM + 1):
-        start = text.rfind(text[-length:], 0, -1)
-        if start < 0:
+def ngram_guess(sequence: Sequence, path: Tokens, lengths: tuple[int, ...]) -> Guess | None:
+    """The symbol that followed the last time that the text ended as it does after the path."""
+    text = sequence.request.characters + sequence.characters + "".join(map(chr, path))
+    guess = None
+    for level, length in enumerate(lengths, 1):
+        if (start := text.rfind(text[-length:], 0, -1)) < 0:
             break
-        found = ord(text[start + length]), length
-    if not found or found[0] not in allowed:
-        return None
-    return Guess(found[0], "ngram", ("ngram", found[1]))
+        guess = Guess(ord(text[start + length]), "ngram", ("ngram", level))
+    return guess

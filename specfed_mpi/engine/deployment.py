@@ -16,20 +16,21 @@ from specfed_mpi.engine.intake import Intake, Own
 from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.engine.scheduler import Scheduler
 from specfed_mpi.engine.scoring import ScoringEngine
+from specfed_mpi.engine.units import TokenUnit, choose_unit
 from specfed_mpi.engine.workers import Workers
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.loading import Footprint, LocalModel, use_threads
-from specfed_mpi.models.text import Decoder, Misfits
-from specfed_mpi.models.vocabulary import Vocabulary
 from specfed_mpi.protocols.base import ServerHalf
 from specfed_mpi.protocols.exact import Race
 from specfed_mpi.protocols.paper import Speculation
-from specfed_mpi.settings import Settings
+from specfed_mpi.settings import MOST_ROUNDS, Settings
 from specfed_mpi.system.machine import Machine, this_machine
 from specfed_mpi.system.resources import share_out
 from specfed_mpi.transport.wire import Wire
-from specfed_mpi.worker.reader import Reader
+from specfed_mpi.worker.opening import Opening
 from specfed_mpi.worker.scorer import Assignment, warm_up
+
+_WAY_BYTES, _LONGEST_PATH = 16, 200  # a worker's cover counts a path's positions in one byte
 
 
 class Deployment:
@@ -44,26 +45,25 @@ class Deployment:
         format_version: int | None,
     ) -> None:
         self.settings, self.federation, self.format_version = settings, federation, format_version
-        self._draft, self._vocabulary = draft, Vocabulary(cards)
-        self._draft_view = self._vocabulary.draft_view(draft.card) if draft else None
+        self._draft = draft
         self.cards = dict(enumerate(cards)) | ({DRAFT: draft.card} if draft else {})
-        self._wire = Wire(len(cards), max(card.head_size for card in cards))
-        self._misfits = Misfits(cards[0].tokenizer, self._vocabulary.ids)
-        self.decoder = Decoder(cards[0].tokenizer)
+        self.unit = unit = choose_unit(settings, self.cards)
+        self._wire = Wire(len(cards), unit.id_limit)
         self._protocol: ServerHalf
         if settings.is_exact:
             assert settings.reach
             uses_triton = settings.gpu_mode != "plain"
-            self._protocol = Race(
-                self._wire, settings.reach, settings.cap, self._vocabulary.ids, uses_triton
-            )
+            self._protocol = Race(self._wire, settings.reach, settings.cap, unit.ids, uses_triton)
         else:
-            self._protocol = Speculation(settings, self._vocabulary.ids, self._misfits)
-        self._size = len(self._vocabulary.ids)
-        self._workers = Workers(federation, self._wire, self._protocol.unpack, self._size)
+            assert isinstance(unit, TokenUnit)
+            self._protocol = Speculation(settings, unit.ids, unit.misfits)
+        on_bytes = not isinstance(unit, TokenUnit)
+        self._workers = Workers(
+            federation, self._wire, self._protocol.unpack, len(unit.ids), on_bytes
+        )
 
     def intake(self, settings: Settings, date: datetime, imposed: Own | None = None) -> Intake:
-        return Intake(settings, self.cards, self._vocabulary, date, self.format_version, imposed)
+        return Intake(settings, self.cards, self.unit, date, self.format_version, imposed)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -86,14 +86,19 @@ class Deployment:
                 [settings.draft, *settings.workers], self._footprints, strict=True
             )
         ]
-        identity = {"draft": models[0], "workers": models[1:], "vocabulary_size": self._size}
+        identity: dict[str, Any] = {
+            "draft": models[0],
+            "workers": models[1:],
+            "vocabulary_size": len(self.unit.ids),
+        }
+        identity["unit"] = self.unit.name
         return identity | self._protocol.description()
 
     def _share_out(self) -> None:
         # The draft's own prompt can be longer than the workers', so twice is a sequence's most.
         context = 2 * max(card.context for card in self.cards.values())
         self.resources = share_out(
-            self.settings, self.machines, self._footprints, context, self._size
+            self.settings, self.machines, self._footprints, context, self.unit.row_width
         )
 
     def _load_weights(self) -> None:
@@ -102,6 +107,8 @@ class Deployment:
 
         def load_draft() -> None:
             use_threads(threads[0])
+            # The workers start on other kernels, and all share what is compiled.
+            warm_up(self._protocol.guesses, torch.from_numpy(self.unit.ids))
             if self._draft:
                 on_layer = self.federation.link.heartbeat.progress
                 # Under `exact` the draft cannot change the output, so 8-bit weights are safe.
@@ -115,24 +122,19 @@ class Deployment:
         _ = self.engine
         return [note for footprint in self._footprints if footprint for note in footprint.notes]
 
+    def _opening(self, model: int) -> Opening:
+        return self.unit.opening(model, self.resources.blocks, self.resources.states)
+
     def _start_draft(self, cost: Cost) -> DraftModel:
-        assert self._draft and self._draft_view
-        ids, device = self._vocabulary.ids, self._draft.device
-        runner = self._draft.runner(self._draft_view, self.resources.blocks, self.resources.states)
-        warm_up(self._protocol.guesses, torch.from_numpy(ids).to(device))
-        reader = Reader(runner, ids, device, self._misfits)
+        assert self._draft
+        reader = self._opening(DRAFT).reader(self._draft)
+        warm_up(self._protocol.guesses, reader.ids_on_device)
         return DraftModel(reader, self._draft.card, cost, self._protocol.guesses)
 
     def _assignment(self, worker: int) -> Assignment:
-        return Assignment(
-            worker,
-            next(group for group in self.resources.turns if worker in group),
-            self.resources.blocks,
-            self.resources.states,
-            self._vocabulary.worker_view(worker),
-            self._wire,
-            self._protocol.worker_half(worker),
-        )
+        sharers = next(group for group in self.resources.turns if worker in group)
+        half = self._protocol.worker_half(worker)
+        return Assignment(worker, sharers, self._opening(worker), self._wire, half)
 
     @cached_property
     def engine(self) -> Engine:
@@ -148,20 +150,21 @@ class Deployment:
 
         self.federation.call("start", [(self._assignment(w),) for w in workers], start_draft)
         forecast = Forecast(costs, resources.turns)
-        guesser = Guesser(drafts[0] if drafts else None, forecast, self._vocabulary.members)
-        policy: Policy = AdaptivePolicy(guesser)
+        guesser = Guesser(drafts[0] if drafts else None, forecast.chances, self.unit)
+        policy: Policy = AdaptivePolicy(guesser, forecast)
         if settings.gamma != "auto":
-            policy = FixedPolicy(guesser, settings.gamma, looks_beyond=bool(settings.audit_k))
-        scheduler = partial(
-            Scheduler, resources.batch_size, resources.blocks, settings.longest_draft
-        )
-        return Engine(
-            scheduler, self._workers, policy, self._protocol, self._vocabulary, self.decoder
-        )
+            policy = FixedPolicy(guesser, forecast, settings.gamma, bool(settings.audit_k))
+        # On bytes, the workers' own ways are guessed along even where nothing is drafted.
+        extra = self.unit.symbols_per_token
+        longest = min(settings.longest_draft * extra + _WAY_BYTES * (extra > 1), _LONGEST_PATH)
+        # Batches in flight need no more memory for logits, as only one is computed at a time.
+        can_grow = settings.batch_size == "auto" and settings.is_exact and not resources.states
+        sizes = resources.batch_size, resources.blocks, longest, MOST_ROUNDS if can_grow else 1
+        return Engine(partial(Scheduler, *sizes), self._workers, policy, self._protocol, self.unit)
 
     @cached_property
     def scoring_engine(self) -> ScoringEngine:
         """It shares the workers with `engine`, so only one of them may be at work."""
         _ = self.engine
         scheduler = partial(Scheduler, self.resources.batch_size, self.resources.blocks, 0)
-        return ScoringEngine(scheduler, self._workers, self._vocabulary.ids, self.decoder)
+        return ScoringEngine(scheduler, self._workers, self.unit.ids)

@@ -1,16 +1,15 @@
 """The engine: requests in, finished sequences out. It knows no files and prints nothing."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from specfed_mpi.drafting.policy import Policy
 from specfed_mpi.engine.request import Request
 from specfed_mpi.engine.scheduler import Scheduler
 from specfed_mpi.engine.sequence import Sequence
-from specfed_mpi.engine.stepping import OpenInquiry, RoundReport, Step, Stepper
+from specfed_mpi.engine.stepping import OpenInquiry, Round, RoundReport, Step, Stepper, Wait
+from specfed_mpi.engine.units import Unit
 from specfed_mpi.engine.workers import Ask, Workers
-from specfed_mpi.models.text import Decoder, TextStream
-from specfed_mpi.models.vocabulary import Vocabulary
 from specfed_mpi.protocols.base import ServerHalf
 from specfed_mpi.protocols.likelihoods import inquiry_for
 from specfed_mpi.protocols.types import Verdict
@@ -24,35 +23,50 @@ class Engine(Stepper[Request, Sequence]):
         workers: Workers,
         policy: Policy,
         protocol: ServerHalf,
-        vocabulary: Vocabulary,
-        decoder: Decoder,
+        unit: Unit,
     ) -> None:
         super().__init__(new_scheduler, workers)
-        self.policy, self._protocol = policy, protocol
-        self._vocabulary, self._decoder = vocabulary, decoder
+        self.policy, self._protocol, self._unit = policy, protocol, unit
 
     def step(self) -> Step[Sequence]:
-        if not (sequences := self._schedule()):
-            return Step(self._retire(), None)
+        """Keeps as many rounds in flight as pays, until one of them ends."""
+        report = None
+        while not report:
+            self._launch_rounds()
+            if not self._rounds:
+                break
+            report = self._resume()
+        return Step(self._retire(), report)
+
+    def _round(self, sequences: list[Sequence]) -> Round:
         began = time.perf_counter()
         plan = self.policy.plan(sequences)
         drafted = time.perf_counter()
         flight = self._workers.submit(plan)
+        yield Wait(flight, set(sequences), is_scoring=True)
+        answered = time.perf_counter()
         self._workers.collect(flight)
         self.policy.learn_costs(flight)
-        answered = time.perf_counter()
-        report = RoundReport(len(sequences), flight, max(plan.depths.values()), drafted - began)
-        known = [len(sequence.positions) for sequence in sequences]
-        self._verify_and_commit(sequences, report)
-        self._look_up_likelihoods(sequences, known, report)
-        report.committed_tokens = sum(len(s.positions) for s in sequences) - sum(known)
+        report = RoundReport(len(sequences), flight, plan.depth, drafted - began)
+        watched = {s: len(s.positions) for s in sequences if s.request.logprobs is not None}
+        yield from self._verify_and_commit(sequences, set(watched), report)
+        yield from self._look_up_likelihoods(watched, report)
         report.verify_seconds = time.perf_counter() - answered
-        return Step(self._retire(), report)
+        return report
+
+    def _launch_rounds(self) -> None:
+        rounds = self.policy.rounds_at_once(self.scheduler)
+        # Alone, a round keeps its sequences together through its later asks.
+        places = rounds - sum(wait.is_scoring or rounds == 1 for _, wait in self._rounds)
+        free = self._schedule(rounds) if places > 0 else []
+        size = -(-len(self.scheduler.active) // rounds)
+        for place in range(places, 0, -1):
+            group, free = (free[:size], free[size:]) if place > 1 else (free, [])
+            if group:
+                self._launch(self._round(group))
 
     def _sequences(self, task: Request) -> Iterator[Sequence]:
-        for sample in task.samples:
-            text = TextStream(self._decoder, task.stops, task.terms.healed)
-            yield Sequence(task, sample, self._vocabulary.end_tokens, text)
+        return (self._unit.sequence(task, sample) for sample in task.samples)
 
     def cancel(self) -> None:
         super().cancel()
@@ -62,46 +76,50 @@ class Engine(Stepper[Request, Sequence]):
         super()._release(slots)
         self.policy.release(slots)
 
-    def _commit_proven(self, sequence: Sequence) -> Ask | None:
-        """Commits tokens until the answers run out, or fall short at a position."""
+    def _commit_proven(self, sequence: Sequence, report: RoundReport) -> Ask | None:
+        """Commits symbols until the answers run out, or fall short at a position."""
         while ballot := sequence.ballot():
-            outcome = self._protocol.decide(ballot)
+            outcome, counted = self._protocol.decide(ballot), sequence.counted
             if not isinstance(outcome, Verdict):
                 return Ask(sequence, len(sequence.tokens), outcome)
-            if guess := sequence.commit(outcome):
-                self.policy.learn_guess(guess, outcome.token)
+            self.policy.learn_guesses(sequence.commit(outcome), outcome.token)
+            report.committed_tokens += sequence.counted - counted
         return None
 
-    def _verify_and_commit(self, sequences: list[Sequence], report: RoundReport) -> None:
+    def _verify_and_commit(
+        self, sequences: list[Sequence], watched: set[Sequence], report: RoundReport
+    ) -> Iterator[Wait]:
+        """A sequence that needs no second ask is free for its next round meanwhile."""
         for sequence in sequences:
             sequence.accepted_run = 0
         waiting = sequences[::-1]
         while waiting:
             asks, room = [], self._workers.whole_answers_at_once
             while waiting and room:
-                if ask := self._commit_proven(waiting.pop()):
+                if ask := self._commit_proven(waiting.pop(), report):
                     asks.append(ask)
                     room -= ask.is_for_whole
             if asks:
-                flight, answers = self._workers.ask(Operation.ASK_AGAIN, asks)
-                for ask, later in zip(asks, answers, strict=True):
+                waiting += [ask.sequence for ask in asks]
+                flight = self._workers.ask(Operation.ASK_AGAIN, asks)
+                yield Wait(flight, watched.union(waiting))
+                for ask, later in zip(asks, self._workers.answers(flight, asks), strict=True):
                     ask.sequence.widen(later)
-                    waiting.append(ask.sequence)
                 report.later_flights.append(flight)
                 report.second_asks += len(asks)
 
     def _look_up_likelihoods(
-        self, sequences: list[Sequence], known: list[int], report: RoundReport
-    ) -> None:
+        self, known: dict[Sequence, int], report: RoundReport
+    ) -> Generator[Wait, None, None]:
         """known: each sequence's positions before this round."""
-        ids = self._vocabulary.ids
-        inquiries = [
-            OpenInquiry(s, at, inquiry_for(s.request.terms, s.tokens[at], top, ids))
-            for s, first in zip(sequences, known, strict=True)
-            if (top := s.request.logprobs) is not None
-            for at in range(first + s.respelled, len(s.tokens))
-        ]
-        for (sequence, at, _), found in zip(
-            inquiries, self._resolve(inquiries, report), strict=True
-        ):
-            sequence.positions[at - sequence.respelled].likelihoods = found
+        inquiries, positions = [], []
+        for sequence, first in known.items():
+            request, new = sequence.request, sequence.positions[first:]
+            positions += new
+            for at, position in enumerate(new, len(sequence.tokens) - len(new)):
+                top = request.logprobs or 0
+                inquiry = inquiry_for(request.terms, position.symbol, top, self._unit.ids)
+                inquiries.append(OpenInquiry(sequence, at, inquiry))
+        results = yield from self._resolve(inquiries, report, set(known))
+        for position, found in zip(positions, results, strict=True):
+            position.likelihoods = found

@@ -35,6 +35,7 @@ class Federation:
         """Set-up: runs a Worker method on each rank, while rank 0 does its own share."""
         self.stop.check()
         call = method, arguments or [()] * self.size, downloads
+        self.link.forget()
         self.link.broadcast(bytes([Operation.CALL]) + pickle.dumps(call))
         with suppress(Abandoned), self.stop.set_up(self.link.heartbeat if downloads else None):
             meanwhile()

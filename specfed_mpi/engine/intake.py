@@ -5,13 +5,14 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from specfed_mpi.engine.byte_sequence import SLACK
 from specfed_mpi.engine.request import DRAFT, Request
+from specfed_mpi.engine.units import ByteUnit, Unit
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.chat import PromptEncoder
 from specfed_mpi.models.text import Decoder
-from specfed_mpi.models.vocabulary import Vocabulary
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.protocols.types import Penalties, Sampling, Terms
 from specfed_mpi.settings import REQUEST_SETTINGS, Settings
@@ -24,7 +25,7 @@ class Intake:
         self,
         settings: Settings,
         cards: dict[int, Card],
-        vocabulary: Vocabulary,
+        unit: Unit,
         date: datetime,
         format_version: int | None = None,
         imposed: Own | None = None,
@@ -33,7 +34,7 @@ class Intake:
 
         imposed: settings that beat even a row's own.
         """
-        self.settings, self.vocabulary, self._imposed = settings, vocabulary, imposed or {}
+        self.settings, self.unit, self._imposed = settings, unit, imposed or {}
         self._defaults = {name: getattr(settings, name) for name in REQUEST_SETTINGS}
         is_careful = format_version != 1
         self.encoders = {
@@ -41,7 +42,8 @@ class Intake:
             for model, card in cards.items()
         }
         self._needs_everyone = bool(settings.audit_k) or format_version == 1
-        self.decoder = Decoder(cards[0].tokenizer)
+        self.decoder = unit.decoder
+        self._draft_decoder = Decoder(cards.get(DRAFT, cards[0]).tokenizer)
 
     def own(self, prompt: Prompt) -> Own:
         return self._defaults | prompt.settings | self._imposed
@@ -63,11 +65,20 @@ class Intake:
 
     def _penalties(self, own: Own) -> Penalties | None:
         bias = {int(token): amount for token, amount in own["logit_bias"].items()}
-        if unknown := bias.keys() - self.vocabulary.members if bias else None:
+        if bias and isinstance(self.unit, ByteUnit):
+            raise InputError("logit_bias names token ids, which mean nothing on bytes (--unit).")
+        if unknown := bias.keys() - self.unit.members if bias else None:
             raise InputError(f"logit_bias names the token {min(unknown)}, which the workers lack.")
         kinds = (own[f"{kind}_penalty"] for kind in ("repetition", "presence", "frequency"))
         penalties = Penalties(next(kinds), next(kinds), next(kinds), tuple(sorted(bias.items())))
-        return None if penalties == Penalties() else penalties
+        if penalties == Penalties():
+            return None
+        if own["logprobs"] is not None and isinstance(self.unit, ByteUnit):
+            raise InputError(
+                "logprobs are taken before penalties, and on bytes (--unit) a penalty changes how "
+                "the text is read. Use one or the other."
+            )
+        return penalties
 
     def terms(self, prompt: Prompt, own: Own, healed: str = "") -> Terms:
         is_product = own["combine"] == "product"
@@ -85,7 +96,9 @@ class Intake:
     def given_tokens(
         self, prompt: Prompt, workers: list[int], spare: int = 1
     ) -> dict[int, list[int]]:
-        given = prompt.token_ids or []
+        given, unit = prompt.token_ids or [], self.unit
+        if isinstance(unit, ByteUnit) and len(given) == 1 and unit.has_several_tokenizers:
+            raise InputError("The workers' tokenizers differ, so give prompt_token_ids for each.")
         return {w: self.encoders[w].checked(given[w % len(given)], spare) for w in workers}
 
     def _tokens(self, prompt: Prompt, workers: list[int]) -> tuple[dict[int, list[int]], str]:
@@ -104,13 +117,54 @@ class Intake:
         """The draft reads what this worker reads, through its own template."""
         draft, conversation = self.encoders[DRAFT], prompt.conversation(self.settings, worker)
         if prompt.token_ids:
-            return draft.checked(prompt.token_ids[worker % len(prompt.token_ids)])
-        healed = is_healed and draft.heal(conversation, self.decoder)
+            assert not isinstance(self.unit, ByteUnit)
+            given = prompt.token_ids[worker % len(prompt.token_ids)]
+            return draft.checked([own for token in given for own in self.unit.translate(token)])
+        healed = is_healed and draft.heal(conversation, self._draft_decoder)
         return healed[0] if healed else draft.encode(conversation)
+
+    def _before_bytes(self, prompt: Prompt, model: int, worker: int) -> tuple[list[int], str]:
+        """A model's tokens of a worker's prompt, and the white space that it must write first."""
+        assert isinstance(self.unit, ByteUnit)
+        encoder, spell = self.encoders[model], self.unit.spellers[model].spell
+        if prompt.token_ids:
+            tokens = self.given_tokens(prompt, [worker], spare=0)[worker]
+            if self.unit.spellers[model] is not self.unit.spellers[worker]:
+                text = self.unit.spellers[worker].spell(tokens).decode(errors="ignore")
+                tokens = self.unit.spellers[model].encode(text).ids
+            return encoder.checked(tokens, spare=0), ""
+        conversation, space = (
+            None if prompt.is_empty else prompt.conversation(self.settings, worker),
+            "",
+        )
+        if conversation and self.settings.heal == "on":
+            conversation, space = encoder.without_end_space(conversation)
+        tokens = encoder.encode(conversation) if conversation else encoder.start()
+        return tokens, encoder.space_before_text(conversation, tokens, spell) + space
+
+    def on_bytes(self, prompt: Prompt, samples: list[int], own: Own) -> Request:
+        assert isinstance(self.unit, ByteUnit)
+        request = Request(prompt, samples, self.terms(prompt, own), {}, own["max_new_tokens"])
+        request.stops, request.logprobs = own["stop"], own["logprobs"]
+        for worker in (workers := self.workers(own)):
+            tokens, given = self._before_bytes(prompt, worker, worker)
+            spare = len(self.unit.spellers[worker].encode(given)) + SLACK
+            self.encoders[worker].checked(tokens, spare + 1)
+            request.tokens[worker], request.given[worker] = tuple(tokens), given
+            request.rooms[worker] = self.encoders[worker].card.context - len(tokens) - spare
+        if DRAFT in self.encoders and samples:
+            with suppress(InputError):
+                heaviest = max(workers, key=own["weights"].__getitem__)
+                tokens, request.given[DRAFT] = self._before_bytes(prompt, DRAFT, heaviest)
+                request.tokens[DRAFT] = tuple(tokens)
+        request.spelled = self.unit.spellers[workers[0]].spell(request.tokens[workers[0]])
+        return request
 
     def _request(self, prompt: Prompt, samples: list[int], own: Own) -> Request:
         if prompt.is_empty:
             raise InputError("The prompt is empty.")
+        if isinstance(self.unit, ByteUnit):
+            return self.on_bytes(prompt, samples, own)
         tokens, healed = self._tokens(prompt, self.workers(own))
         room = min(self.encoders[w].card.context - len(read) for w, read in tokens.items())
         if DRAFT in self.encoders:

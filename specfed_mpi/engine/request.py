@@ -21,6 +21,13 @@ class Request:
     stops: list[str] = field(default_factory=list)
     logprobs: int | None = None
     error: str | None = None  # why it cannot run
+    # On bytes, by model: what it is made to write first, and a worker's tokens that then still fit.
+    given: dict[int, str] = field(default_factory=dict)
+    rooms: dict[int, int] = field(default_factory=dict)
+    spelled: bytes = b""  # the first worker's prompt
+
+    def terms_of(self, model: int) -> Terms:
+        return self.terms._replace(healed=self.given[model]) if self.given else self.terms
 
     @cached_property
     def shared_blocks(self) -> dict[int, list[bytes]]:
@@ -33,5 +40,5 @@ class Request:
 
     @cached_property
     def characters(self) -> str:
-        """One for each token of the first worker's prompt, so that str.rfind can search it."""
-        return "".join(map(chr, next(iter(self.tokens.values()))))
+        """One for each symbol of the first worker's prompt, so that str.rfind can search it."""
+        return "".join(map(chr, self.spelled or next(iter(self.tokens.values()))))

@@ -39,13 +39,17 @@ class _Ledger:
 class Scheduler:
     """Sequences take blocks as they grow. When a cache is full, the newest one is put back."""
 
-    def __init__(self, batch_size: int, blocks: int, longest_draft: int) -> None:
+    def __init__(
+        self, batch_size: int, blocks: int, longest_draft: int, most_batches: int = 1
+    ) -> None:
+        """most_batches: that may be in flight at once."""
+        self.batch_size, self.most_batches = batch_size, most_batches
         self._blocks, self._longest_draft = blocks, longest_draft
         self.active: dict[Sequence, dict[int, int]] = {}  # oldest first, with its blocks by model
         self.ledgers: dict[int, _Ledger] = defaultdict(_Ledger)
         self._sources: deque[Iterator[Sequence]] = deque()
         self._waiting: deque[Sequence] = deque()  # those put back, then the next new one
-        self._free_slots = list(reversed(range(batch_size)))
+        self._free_slots = list(reversed(range(batch_size * most_batches)))
         self._vacated: list[int] = []
         self._finished: list[Sequence] = []
 
@@ -61,6 +65,10 @@ class Scheduler:
         return self._waiting[0] if self._waiting else None
 
     @property
+    def has_waiting(self) -> bool:
+        return bool(self._next())
+
+    @property
     def is_idle(self) -> bool:
         return not self.active and not self._next()
 
@@ -72,13 +80,13 @@ class Scheduler:
     def _wanted_blocks(self, sequence: Sequence) -> dict[int, int] | None:
         """By model, for its tokens and a draft. Fails a sequence that outgrew the cache."""
         most = self._most_room(sequence)
-        if len(sequence.tokens) > most:
+        if sequence.held > most:
             sequence.fail(
                 f"The sample has outgrown the cache of {self._blocks * BLOCK} tokens. To run it "
                 "again, delete its row and resume with more memory or a larger --cache-tokens."
             )
             return None
-        room = min(len(sequence.tokens) + self._longest_draft, most)
+        room = min(sequence.held + self._longest_draft, most)
         return {m: blocks_for(len(view.prompt) + room) for m, view in sequence.views.items()}
 
     def _grant(self, sequence: Sequence, blocks: dict[int, int]) -> None:
@@ -92,26 +100,29 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         self._vacated.append(sequence.slot)
 
-    def _grow(self, sequence: Sequence) -> None:
+    def _grow(self, sequence: Sequence, busy: set[Sequence]) -> bool:
+        """False if it must wait, as the sequence to be put back for it is not yet free."""
         if not (wanted := self._wanted_blocks(sequence)):
-            return
+            return True
         held = self.active[sequence]
         extra = {model: max(wanted[model] - held[model], 0) for model in held}
         while any(self.ledgers[model].used + more > self._blocks for model, more in extra.items()):
-            newest = next(reversed(self.active))
+            if (newest := next(reversed(self.active))) in busy or newest.finish_reason:
+                return False
             self._remove(newest)
             newest.forget_models()
             self._waiting.appendleft(newest)
             if newest is sequence:
-                return
+                return True
         for model, more in extra.items():
             self.ledgers[model].used += more
         self._grant(sequence, {model: held[model] + extra[model] for model in held})
+        return True
 
-    def _admit(self) -> None:
+    def _admit(self, places: int) -> None:
         budget, previous = _PROMPT_TOKENS_PER_ROUND, None
         growing = sum(sequence.room < sequence.limit - 1 for sequence in self.active)
-        while self._free_slots and budget > 0 and len(self._finished) < _ERRORS_PER_ROUND:
+        while len(self.active) < places and budget > 0 and len(self._finished) < _ERRORS_PER_ROUND:
             if not (sequence := self._next()):
                 return
             draft = sequence.views.get(DRAFT)
@@ -129,7 +140,7 @@ class Scheduler:
             if any(self.ledgers[m].used + more + growing > self._blocks for m, more in new.items()):
                 return
             model, view = next(iter(sequence.workers.items()))
-            budget -= len(sequence.tokens)
+            budget -= sequence.held
             if view.prompt != previous:
                 budget -= len(view.prompt) - BLOCK * (wanted[model] - new[model])
             for model, blocks in wanted.items():
@@ -139,25 +150,26 @@ class Scheduler:
             sequence.admitted_at = sequence.admitted_at or time.perf_counter()
             growing += sequence.room < sequence.limit - 1
 
-    def schedule(self) -> list[Sequence]:
-        """The next round's sequences, each with room for its tokens and a draft."""
-        for sequence in list(self.active):
-            wanted = min(len(sequence.tokens) + self._longest_draft, sequence.limit - 1)
+    def schedule(self, busy: set[Sequence], batches: int) -> list[Sequence]:
+        """Sequences for the next rounds, each with room for its tokens and a draft."""
+        for sequence in [s for s in self.active if s not in busy and not s.finish_reason]:
+            wanted = min(sequence.held + self._longest_draft, sequence.limit - 1)
             if sequence.room < wanted and sequence in self.active:
-                self._grow(sequence)
+                if not self._grow(sequence, busy):
+                    return []
                 if sequence.error:
                     self._remove(sequence)
                     self._finished.append(sequence)
-        self._admit()
-        return list(self.active)
+        self._admit(self.batch_size * min(batches, self.most_batches))
+        return [s for s in self.active if s not in busy and not s.finish_reason]
 
     def take_vacated(self) -> list[int]:
         """Slots that the models must let go before the next round."""
         vacated, self._vacated = self._vacated, []
         return vacated
 
-    def take_finished(self) -> list[Sequence]:
-        done = [sequence for sequence in self.active if sequence.finish_reason]
+    def take_finished(self, busy: set[Sequence]) -> list[Sequence]:
+        done = [s for s in self.active if s.finish_reason and s not in busy]
         for sequence in done:
             self._remove(sequence)
         finished, self._finished = self._finished + done, []

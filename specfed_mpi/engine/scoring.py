@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from specfed_mpi.engine.request import Request
 from specfed_mpi.engine.scheduler import Scheduler
 from specfed_mpi.engine.sequence import Sequence
-from specfed_mpi.engine.stepping import OpenInquiry, RoundReport, Step, Stepper
+from specfed_mpi.engine.stepping import OpenInquiry, Round, RoundReport, Step, Stepper, Wait
 from specfed_mpi.engine.workers import Ask, Workers
-from specfed_mpi.models.text import Decoder, TextStream
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.protocols.likelihoods import Likelihoods, inquiry_for
-from specfed_mpi.protocols.types import Need
+from specfed_mpi.protocols.types import Answers, Need
 
 
 @dataclass(eq=False)
@@ -24,7 +23,9 @@ class Window:
     """As much of a text as fits the context, after what precedes it."""
 
     request: Request
-    tokens: list[int]
+    tokens: list[int]  # symbols
+    held: int  # the most tokens that they take in a cache
+    counted: int  # the first worker's tokens
     found: list[Likelihoods] = field(default_factory=list)
     is_greedy: bool = False
 
@@ -32,10 +33,11 @@ class Window:
 @dataclass(eq=False)
 class Text:
     content: str
+    token_ids: list[int]
     windows: list[Window]
 
     @property
-    def tokens(self) -> list[int]:
+    def symbols(self) -> list[int]:
         return [token for window in self.windows for token in window.tokens]
 
     @property
@@ -67,10 +69,10 @@ class Sheet:
 class _Passage(Sequence):
     """A window, as the scheduler sees it: a sequence that has all but its last token."""
 
-    def __init__(self, sheet: Sheet, window: Window, decoder: Decoder) -> None:
-        super().__init__(window.request, sheet.sample, set(), TextStream(decoder, []))
+    def __init__(self, sheet: Sheet, window: Window) -> None:
+        super().__init__(window.request, sheet.sample, set())
         self.sheet, self.window = sheet, window
-        self.tokens, self.limit = window.tokens[:-1], len(window.tokens)
+        self.held, self.limit = window.held, window.held + 1
 
 
 class ScoringEngine(Stepper[Sheet, Sheet]):
@@ -79,20 +81,23 @@ class ScoringEngine(Stepper[Sheet, Sheet]):
         new_scheduler: Callable[[], Scheduler],
         workers: Workers,
         ids: NDArray[np.int64],
-        decoder: Decoder,
     ) -> None:
         super().__init__(new_scheduler, workers)
-        self._ids, self._decoder = ids, decoder
+        self._ids = ids
 
     def _sequences(self, task: Sheet) -> Iterator[Sequence]:
         windows = [window for text in task.texts for window in text.windows]
-        windows = windows or [Window(Request(task.prompt, [], error=task.error), [])]
+        windows = windows or [Window(Request(task.prompt, [], error=task.error), [], 0, 0)]
         task.open_windows = len(windows)
-        return (_Passage(task, window, self._decoder) for window in windows)
+        return (_Passage(task, window) for window in windows)
 
     def step(self) -> Step[Sheet]:
         passages = [sequence for sequence in self._schedule() if isinstance(sequence, _Passage)]
-        report, sheets = self._score(passages) if passages else None, []
+        report, sheets = None, []
+        if passages:
+            self._launch(self._score(passages))
+            while not (report := self._resume()):
+                pass
         for passage in self._retire():
             assert isinstance(passage, _Passage)
             sheet = passage.sheet
@@ -104,34 +109,34 @@ class ScoringEngine(Stepper[Sheet, Sheet]):
             sheets += [] if sheet.open_windows else [sheet]
         return Step(sheets, report)
 
-    def _score(self, passages: list[_Passage]) -> RoundReport:
+    def _score(self, passages: list[_Passage]) -> Round:
         # Each worker also sends its own likeliest token, which mostly settles `is_greedy`.
         asks = [
             Ask(p, 0, [Need(w, 1, tuple(p.window.tokens)) for w in p.workers]) for p in passages
         ]
         flight = self._workers.submit_texts(asks)
-        self._workers.collect(flight)
+        yield Wait(flight, set(passages))
+        answers = self._workers.text_answers(flight, asks)
         report, answered, inquiries = RoundReport(len(passages), flight), time.perf_counter(), []
-        for passage in passages:
-            inquiries += self._inquiries(passage)
-        for (sequence, _, _), found in zip(
-            inquiries, self._resolve(inquiries, report), strict=True
-        ):
+        for passage, own in zip(passages, answers, strict=True):
+            inquiries += self._inquiries(passage, own)
+        results = yield from self._resolve(inquiries, report, set(passages))
+        for (sequence, _, _), found in zip(inquiries, results, strict=True):
             assert isinstance(sequence, _Passage)
             sequence.window.found.append(found)
         for passage in passages:
             window, passage.finish_reason = passage.window, "stop"
             pairs = zip(window.tokens, window.found, strict=True)
             window.is_greedy = all(found.top and found.top[0][0] == token for token, found in pairs)
-        report.committed_tokens = len(inquiries)
+        report.committed_tokens = sum(passage.window.counted for passage in passages)
         report.verify_seconds = time.perf_counter() - answered
         return report
 
-    def _inquiries(self, passage: _Passage) -> list[OpenInquiry]:
+    def _inquiries(self, passage: _Passage, answers: list[Answers]) -> list[OpenInquiry]:
         request, inquiries = passage.request, []
         for position, token in enumerate(passage.window.tokens):
             inquiry = inquiry_for(request.terms, token, request.logprobs or 0, self._ids)
-            inquiry.hear({w: view.answers[position] for w, view in passage.workers.items()})
+            inquiry.hear(answers[position])
             inquiries.append(OpenInquiry(passage, position, inquiry))
         if not any(one.inquiry.is_surely_beaten() for one in inquiries):
             for one in inquiries:

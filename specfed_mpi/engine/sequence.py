@@ -1,10 +1,11 @@
-"""One sample in flight: its committed tokens, the guesses after them, and the workers' answers."""
+"""One sample in flight: its committed symbols, and the tree of guesses after them."""
 
 import time
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from specfed_mpi.engine.request import DRAFT, Request
+from specfed_mpi.engine.tree import Node
 from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.text import TextStream
 from specfed_mpi.protocols.likelihoods import Likelihoods
@@ -17,37 +18,48 @@ class View:
 
     prompt: Tokens
     is_admitted: bool = False
-    synced: int = 0  # tokens of the continuation that the model has, and that still stand
-    answers: list[Any] = field(default_factory=list)  # from the first uncommitted position on
+    synced: int = 0  # committed symbols that it has been sent
 
 
 @dataclass(slots=True)
 class Position:
-    """How a committed token came about."""
+    """How a committed symbol came about."""
 
+    symbol: int
     metrics: dict[str, Any]
-    text_end: int
     guess_source: str
     is_accepted: bool
     draft_position: int
+    text_end: int = 0
     likelihoods: Likelihoods | None = None
 
 
+class Output(NamedTuple):
+    text: str
+    token_ids: list[int]
+    positions: list[Position]
+
+
 class Sequence:
-    def __init__(self, request: Request, sample: int, ends: set[int], text: TextStream) -> None:
-        self.request, self.sample, self.text, self._ends = request, sample, text, ends
+    """What the scheduler and the workers need of a generation, or of a text to score."""
+
+    def __init__(self, request: Request, sample: int, ends: set[int]) -> None:
+        self.request, self.sample, self.ends = request, sample, ends
         self.views = {model: View(tokens) for model, tokens in request.tokens.items()}
         self.workers = {model: view for model, view in self.views.items() if model != DRAFT}
+        self.mask = sum(1 << worker for worker in self.workers)
         self.slot = -1
-        self.room = 0  # tokens of the continuation that every model's cache has blocks for
-        self.tokens: list[int] = []
-        self.characters = ""  # one for each token
-        self.respelled = 0  # 1 if the first token only spells the healed prompt's end again
+        # These three count tokens of the continuation in a model's cache.
+        self.held = 0  # at most, for the committed symbols
+        self.room = 0  # that every cache has blocks for
         self.limit = min(request.max_new_tokens, request.context_left)
-        self.guesses: list[Guess] = []
-        self.outlook: Guess | None = None  # the draft's view after the guesses, for an audit
-        self.asks = 1  # at the first uncommitted position
-        self.accepted_run = 0  # tokens committed in this round
+        self.tokens: list[int] = []  # the committed symbols
+        self.characters = ""  # one for each
+        self.counted = 0  # tokens of the output so far
+        self.root = Node()
+        self.undrafted = 0  # committed symbols that the draft has not read
+        self.asks = 1  # at the root
+        self.accepted_run = 0  # symbols committed in this round
         self.positions: list[Position] = []
         self.error = request.error
         self.finish_reason = "error" if self.error else None
@@ -57,97 +69,83 @@ class Sequence:
         self.error, self.finish_reason = reason, "error"
 
     @property
-    def _guesses_an_end(self) -> bool:
-        return bool(self.guesses) and self.guesses[-1].token in self._ends
+    def reach(self) -> int:
+        """How many guesses a model may read."""
+        return self.room - self.held
 
-    @property
-    def depth(self) -> int:
-        """Guesses that a model may read, which an end token never is."""
-        return len(self.guesses) - self._guesses_an_end
-
-    @property
-    def can_guess(self) -> bool:
-        return len(self.tokens) + len(self.guesses) < self.room and not self._guesses_an_end
-
-    def continuation(self, start: int, depth: int) -> list[int]:
-        guessed = self.guesses[max(start - len(self.tokens), 0) : depth]
-        return self.tokens[start:] + [guess.token for guess in guessed]
-
-    def backlog(self, view: View) -> int:
-        """Tokens that the model has yet to read."""
-        unread_prompt = 0 if view.is_admitted else len(view.prompt)
-        return unread_prompt + len(self.tokens) + self.depth - view.synced
-
-    def introduce(self, view: View) -> bool:
-        """Whether the model is new to this sequence, and so must be sent the committed tokens."""
-        if view.is_admitted:
-            return False
-        view.is_admitted, view.synced = True, len(self.tokens)
-        return True
-
-    def sync(self, view: View, depth: int) -> int:
-        """Notes that a model is sent `depth` guesses. Returns how many tokens it keeps."""
-        end = len(self.tokens) + depth
-        keep, view.synced = min(view.synced, end), end
-        return keep
-
-    def drop_guesses(self, keep: int) -> None:
-        del self.guesses[keep:]
-        self.outlook, standing = None, len(self.tokens) + keep
-        for view in self.views.values():
-            view.synced = min(view.synced, standing)
-            del view.answers[keep + 1 :]
+    def news(self, view: View) -> list[int]:
+        """The committed symbols that a model has not been sent, and now is."""
+        start, view.synced = view.synced, len(self.tokens)
+        return self.tokens[start:]
 
     def forget_models(self) -> None:
         """Once their caches have let it go."""
-        self.drop_guesses(0)
+        self.root, self.undrafted = Node(), len(self.tokens)
         for view in self.views.values():
-            view.is_admitted, view.synced, view.answers = False, 0, []
+            view.is_admitted, view.synced = False, 0
 
     def ballot(self) -> Ballot | None:
         """The first uncommitted position, if every worker has answered for it."""
-        answers = {worker: v.answers[0] for worker, v in self.workers.items() if v.answers}
-        if self.finish_reason or len(answers) < len(self.workers):
+        root, terms = self.root, self.request.terms
+        if self.finish_reason or len(root.answers) < len(self.workers):
             return None
-        terms, guess = self.request.terms, self.guesses[0] if self.guesses else self.outlook
+        guess = None
+        if (child := next(iter(root.children.values()), None)) and child.guess:
+            guess = child.guess if child.is_planned else replace(child.guess, source="none")
         place = Place(terms.seed, terms.prompt, self.sample, len(self.tokens))
-        return Ballot(terms, place, answers, guess, self.asks)
+        return Ballot(terms, place, {w: root.answers[w] for w in self.workers}, guess, self.asks)
 
     def widen(self, later: dict[int, Candidates]) -> None:
         """Adds the answers to another ask about the first uncommitted position."""
         self.asks += 1
         for worker, answer in later.items():
-            answers = self.workers[worker].answers
-            answers[0] = answers[0].joined(answer)
+            self.root.answers[worker] = self.root.answers[worker].joined(answer)
 
-    def commit(self, verdict: Verdict) -> Guess | None:
-        """Adds the verified token, and returns what had been guessed there."""
-        token, guess = verdict.token, self.guesses[0] if self.guesses else None
-        is_accepted = guess is not None and guess.token == token
-        if is_accepted:
-            del self.guesses[0]
-        elif guess or self.outlook:
-            self.drop_guesses(0)
-        for view in self.workers.values():
-            del view.answers[0]
-        self.tokens.append(token)
-        self.characters += chr(token)
+    def commit(self, verdict: Verdict) -> list[Guess]:
+        """Adds the verified symbol, and returns what had been guessed there."""
+        node, symbol = self.root, verdict.token
+        self.root = node.children.get(symbol) or Node()
+        planned = (n.guess for n in (self.root, *node.children.values()) if n.is_planned)
+        self.tokens.append(symbol)
+        self.characters += chr(symbol)
+        self.undrafted += not node.is_drafted
         self.asks, self.accepted_run = 1, self.accepted_run + 1
-        if len(self.tokens) == 1 and self.text.adds_nothing(token):
-            self.respelled = 1
+        source, place = (
+            (guess.source, self.accepted_run) if (guess := next(planned, None)) else ("none", 0)
+        )
+        if not self.positions:
+            self.first_token_at = time.perf_counter()
+        self._write(Position(symbol, verdict.metrics, source, self.root.is_planned, place))
+        return [child.guess for child in node.children.values() if child.guess]
+
+    def _write(self, position: Position) -> None:
+        """Adds a symbol to the output, and sees whether that ends it."""
+        raise NotImplementedError
+
+    def output(self) -> Output:
+        raise NotImplementedError
+
+
+class TokenSequence(Sequence):
+    def __init__(self, request: Request, sample: int, ends: set[int], text: TextStream) -> None:
+        super().__init__(request, sample, ends)
+        self._text = text
+
+    def _write(self, position: Position) -> None:
+        token, text, self.held = position.symbol, self._text, len(self.tokens)
+        if self.held == 1 and text.adds_nothing(token):  # it spells the healed prompt's end again
             self.limit = min(self.request.max_new_tokens + 1, self.request.context_left)
-            self.text.push(token)
+            text.push(token)
         else:
-            if not self.positions:
-                self.first_token_at = time.perf_counter()
-            if token not in self._ends:
-                self.text.push(token)
-            if token in self._ends or self.text.stopped:
+            if token not in self.ends:
+                text.push(token)
+            if token in self.ends or text.stopped:
                 self.finish_reason = "stop"
-            source, place = (guess.source, self.accepted_run) if guess else ("none", 0)
-            self.positions.append(
-                Position(verdict.metrics, self.text.length, source, is_accepted, place)
-            )
-        if len(self.tokens) == self.limit:
+            position.text_end = text.length
+            self.positions.append(position)
+            self.counted += 1
+        if self.held == self.limit:
             self.finish_reason = self.finish_reason or "length"
-        return guess
+
+    def output(self) -> Output:
+        return Output(self._text.text(), [p.symbol for p in self.positions], self.positions)

@@ -56,7 +56,7 @@ class Driver:
         deployment, prompts = self._deployment, self._watched_prompts()
         for note in deployment.loading_notes:
             self._console.note(note)
-        rows = RowMaker(deployment.decoder.piece, len(self._settings.workers))
+        rows = RowMaker(deployment.unit.describe, len(self._settings.workers))
         progress = Progress(self._console, self.total, len(done), self._settings.max_new_tokens)
         with closing(progress), deployment.federation.link.heartbeat.demanding():
             if self._settings.is_scoring:

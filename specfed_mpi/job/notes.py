@@ -30,6 +30,7 @@ def _unused_sampling(card: "Card", settings: Settings) -> str:
 def notes(
     settings: Settings, deployment: "Deployment", intake: "Intake", examples: list[Prompt]
 ) -> Iterator[str]:
+    yield from deployment.unit.notes
     generates = not settings.is_scoring
     if generates and settings.is_exact and settings.draft == "none" and settings.gamma != 0:
         yield "There is no draft model. One named with --draft can speed up small batches."

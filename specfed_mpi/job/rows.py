@@ -50,29 +50,29 @@ def _row(
 
 
 class RowMaker:
-    def __init__(self, text_of: Callable[[int], str], workers: int) -> None:
-        """text_of: a token's own text."""
-        self._text_of, self._workers = text_of, workers
+    def __init__(self, describe: Callable[[int], Row], workers: int) -> None:
+        """describe: a symbol's id and its own text."""
+        self._describe, self._workers = describe, workers
 
-    def _entries(self, tokens: list[int], found: "list[Likelihoods]", top: int) -> list[Row]:
+    def _entries(self, found: "list[tuple[int, Likelihoods]]", top: int) -> list[Row]:
         def entry(token: int, logprob: float) -> Row:
-            return {"token_id": token, "token": self._text_of(token), "logprob": _finite(logprob)}
+            return self._describe(token) | {"logprob": _finite(logprob)}
 
         return [
             entry(token, one.logprob)
             | {"workers": one.workers, "top": [entry(*pair) for pair in one.top[:top]]}
-            for token, one in zip(tokens, found, strict=True)
+            for token, one in found
         ]
 
     def _tables(
         self,
         row: Row,
         request: "Request | None",
-        found: "list[Likelihoods]",
+        found: "list[tuple[int, Likelihoods]]",
         began: float,
         first: float,
     ) -> Tables:
-        """began and first: when it was admitted, and had its first token."""
+        """found: by symbol. began and first: when it was admitted, and had its first token."""
         key, read = (
             {"index": row["index"], "sample": row["sample"]},
             request.tokens if request else {},
@@ -85,7 +85,7 @@ class RowMaker:
             "seconds": began and time.perf_counter() - began,
         }
         logprobs, top_logprobs, top = [], [], (request and request.logprobs) or 0
-        for position, (token, one) in enumerate(zip(row["token_ids"], found, strict=False)):
+        for position, (token, one) in enumerate(found):
             at, each = (
                 key | {"position": position},
                 [math.nan if v is None else v for v in one.workers],
@@ -98,14 +98,14 @@ class RowMaker:
         return {"sequences": [key | totals], "logprobs": logprobs, "top_logprobs": top_logprobs}
 
     def generated(self, sequence: "Sequence") -> Finished:
-        request, tokens = sequence.request, sequence.tokens[sequence.respelled :]
-        found = [position.likelihoods for position in sequence.positions if position.likelihoods]
-        prompt, text = request.prompt, sequence.text.text()
+        request, prompt = sequence.request, sequence.request.prompt
+        text, tokens, written = sequence.output()
+        found = [(one.symbol, one.likelihoods) for one in written if one.likelihoods]
         row = _row(
             prompt, sequence.sample, text, tokens, sequence.finish_reason, error=sequence.error
         )
         if request.logprobs is not None:
-            row["logprobs"] = self._entries(tokens, found, request.logprobs)
+            row["logprobs"] = self._entries(found, request.logprobs)
         if prompt.request:
             read = next(iter(request.tokens.values()), ())
             row["request"] = prompt.request | {"prompt_tokens": len(read)}
@@ -117,13 +117,13 @@ class RowMaker:
                     "index": prompt.index,
                     "sample": sequence.sample,
                     "position": number,
-                    "token": tokens[number],
+                    "token": position.symbol,
                     "text_end": position.text_end,
                     "from_draft": position.is_accepted,
                     "source": SOURCES.index(position.guess_source),
                     "draft_position": position.draft_position,
                 }
-                for number, position in enumerate(sequence.positions)
+                for number, position in enumerate(written)
             ]
             times = sequence.admitted_at, sequence.first_token_at
             return self._tables(row, request, found, *times) | {"positions": positions}
@@ -136,8 +136,8 @@ class RowMaker:
             row = _row(prompt, sheet.sample, "", [], "error", error=sheet.error)
             return Finished(row, lambda: self._tables(row, None, [], 0.0, math.nan))
         best: Text = max(sheet.texts, key=lambda text: text.logprob)
-        request = best.windows[0].request
-        row = _row(prompt, sheet.sample, best.content, best.tokens, "stop") | {
+        request, found = best.windows[0].request, list(zip(best.symbols, best.found, strict=True))
+        row = _row(prompt, sheet.sample, best.content, best.token_ids, "stop") | {
             "logprob": _finite(best.logprob),
             "worker_logprobs": best.worker_logprobs,
             "is_greedy": all(window.is_greedy for window in best.windows),
@@ -148,8 +148,8 @@ class RowMaker:
             row["choice_logprobs"] = [_finite(text.logprob) for text in sheet.texts]
             row["choice_worker_logprobs"] = [text.worker_logprobs for text in sheet.texts]
         if request.logprobs is not None:
-            row["logprobs"] = self._entries(best.tokens, best.found, request.logprobs)
-        return Finished(row, lambda: self._tables(row, request, best.found, sheet.began, math.nan))
+            row["logprobs"] = self._entries(found, request.logprobs)
+        return Finished(row, lambda: self._tables(row, request, found, sheet.began, math.nan))
 
 
 def round_row(report: "RoundReport", critical_path: Callable[[list[float]], float]) -> Row:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from specfed_mpi.errors import JobEnd
+
 BLOCK = 32  # tokens
 # Keeping every idle block would in time touch the whole pool. So only a long prompt's stay until
 # their memory is needed, and of the others just the newest few.
@@ -155,13 +157,19 @@ class BlockCache:
                     kept.append(branch)
             sequence.branches = kept
 
-    def make_room(self, sequence: CachedSequence, tokens: Tokens) -> None:
-        """Leaves each sequence one branch, which is all that the scheduler counts on."""
+    def make_room(self, sequence: CachedSequence, tokens: Tokens, wanted: int) -> Provision:
+        """`provide` in a full cache. No row that is planned so far may share a pass with these."""
         self.end_plan()
         self.prune(sequence, lambda own: common_length(own, tokens))
-        for other in self.sequences.values():
-            if other.branches:
-                self._keep_longest(other)
+        # One branch each is all that the scheduler counts. It cannot count a draft's own tokens.
+        holders = [other for other in self.sequences.values() if other.branches]
+        for other in holders:
+            self._keep_longest(other)
+        while not (provision := self.provide(sequence, tokens, wanted)):
+            if not holders:
+                raise JobEnd("The KV cache is full.")
+            self._shorten(holders.pop().branches.pop(), 0)
+        return provision
 
     def end_plan(self) -> None:
         """After the calls to `provide` for some passes."""

@@ -1,9 +1,9 @@
 """A prompt's token ids, as one model expects them. Only the server does this."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +18,8 @@ from specfed_mpi.prompts.conversations import Conversation
 _SPACE = " \t\n"
 _LOOK_BACK = 8  # tokens that can bear on how the next text is split
 _WORD = "a"  # stands for whatever the model will write after white space
+_MARKER = "Qz7Reply"
+_REPLY = {"role": "assistant", "content": _MARKER}
 
 
 def _marked(conversation: Conversation) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
@@ -40,6 +42,7 @@ class PromptEncoder:
         self.card, self._date, self._is_careful = card, date, is_careful
         self.template = str(card.tokenizer.chat_template or "") if chat else ""
         self._whole_shapes: set[Any] = set()
+        self._reply_space: str | None = None
 
     def _apply_template(self, conversation: Conversation, tokenize: bool) -> Any:
         messages = conversation.messages
@@ -130,6 +133,38 @@ class PromptEncoder:
             return conversation, ""
         shorter = replace(conversation, messages=[*earlier, last | {"content": kept}])
         return shorter, last["content"][len(kept) :]
+
+    def space_before_text(
+        self,
+        conversation: Conversation | None,
+        tokens: list[int],
+        spell: Callable[[list[int]], bytes],
+    ) -> str:
+        """The space that the tokenizer or the template puts before a reply, and that is not text.
+
+        conversation: none if the text stands alone. tokens: the prompt's.
+        """
+        tokenizer = self.card.tokenizer
+        if conversation and not self._is_continued(conversation):
+            if self._reply_space is None:
+                question = [{"role": "user", "content": "Hello"}]
+                prompt, whole = (
+                    spell(
+                        tokenizer.apply_chat_template(turns, add_generation_prompt=ask)["input_ids"]
+                    )
+                    for turns, ask in [(question, True), ([*question, _REPLY], False)]
+                )
+                self._reply_space = " " * whole.startswith(f"{prompt.decode()} {_MARKER}".encode())
+            return self._reply_space
+        if tokens[-1] not in self._added:
+            return ""
+        text = (tokenizer.convert_ids_to_tokens(tokens[-1]) if conversation else "") + _MARKER
+        spelled = spell(tokenizer.encode(text, add_special_tokens=False))
+        return " " * (spelled.endswith(f" {_MARKER}".encode()) and f" {_MARKER}" not in text)
+
+    @cached_property
+    def _added(self) -> set[int]:
+        return set(self.card.tokenizer.added_tokens_decoder)
 
     def start(self) -> list[int]:
         """What stands before a text that has no prompt."""

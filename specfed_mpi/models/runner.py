@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from specfed_mpi.errors import JobEnd
 from specfed_mpi.models.batch import MOST_TABLE_ENTRIES, Batch
 from specfed_mpi.models.cache import BlockCache, Provision, Tokens, blocks_for, common_length
 from specfed_mpi.models.states import StateKeeper
@@ -62,10 +61,8 @@ class Runner:
         for feed in feeds:
             sequence = self.cache.sequences[feed.slot]
             if not (provision := self.cache.provide(sequence, feed.tokens, feed.wanted)):
-                self.cache.make_room(sequence, feed.tokens)
+                provision = self.cache.make_room(sequence, feed.tokens, feed.wanted)
                 batches.append(Batch())
-                if not (provision := self.cache.provide(sequence, feed.tokens, feed.wanted)):
-                    raise JobEnd("The KV cache is full.")  # a bug: the scheduler counts blocks
             self._add(batches, sequence.prompt, feed, provision)
         self.cache.end_plan()
         self.rows_computed += sum(len(batch.tokens) for batch in batches)

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.errors import InputError
+from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.card import Card
+from specfed_mpi.models.spelling import Speller
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,16 @@ class ModelView:
 
     ids: NDArray[np.int64]  # [V], ascending
     absent: NDArray[np.int64]  # places in `ids` where this model has probability 0
+    columns: NDArray[np.int64] | None = None  # [V], where they are not the ids themselves
 
     def selector(
         self, head_size: int, device: torch.device
     ) -> Callable[[torch.Tensor], torch.Tensor]:
         """[positions, head size] -> [positions, V]"""
-        if not len(self.absent) and self.ids[-1] == len(self.ids) - 1:
+        own = self.ids if self.columns is None else self.columns
+        if not len(self.absent) and np.array_equal(own, np.arange(len(own))):
             return lambda logits: logits[:, : len(self.ids)]
-        columns = torch.from_numpy(self.ids.clip(max=head_size - 1)).to(device)
+        columns = torch.from_numpy(own.clip(max=head_size - 1)).to(device)
         absent = torch.from_numpy(self.absent).to(device)
         return lambda logits: logits.index_select(1, columns).index_fill_(1, absent, -torch.inf)
 
@@ -36,51 +39,83 @@ class _Tokens:
         self.text = {id_: text for text, id_ in vocabulary.items() if id_ < card.head_size}
         self.added = set(card.tokenizer.added_tokens_decoder)
 
-    def differences(self, other: "_Tokens") -> list[int]:
-        """Ids on which the two disagree. Only added tokens may."""
-        ids = sorted({id_ for id_, _ in self.text.items() ^ other.text.items()})
-        for id_ in ids:
-            if id_ not in self.added and id_ not in other.added:
-                raise InputError(
-                    f"{self.name} and {other.name} have different vocabularies: "
-                    f"{self.contrast(other, id_)}. All models must share one tokenizer."
-                )
-        return ids
+    def differences(self, other: "_Tokens") -> set[int]:
+        """Ids on which the two disagree."""
+        if self.text == other.text:
+            return set()
+        return {id_ for id_, _ in self.text.items() ^ other.text.items()}
 
-    def contrast(self, other: "_Tokens", id_: int) -> str:
+    def conflict(self, other: "_Tokens") -> str | None:
+        """How the two differ in more than added tokens, if they do."""
+        if not (ids := self.differences(other) - self.added - other.added):
+            return None
+        id_ = min(ids)
         here, there = (
             repr(one.text[id_]) if id_ in one.text else "absent" for one in (self, other)
         )
-        return f"id {id_} is {here} in the first and {there} in the second"
+        return (
+            f"{self.name} and {other.name} have different vocabularies: id {id_} is {here} in "
+            f"the first and {there} in the second."
+        )
+
+
+def whole_view(card: Card) -> ModelView:
+    """Every token of the model's own."""
+    return ModelView(np.array(sorted(_Tokens(card).text), np.int64), np.empty(0, np.int64))
 
 
 class Vocabulary:
     """The ids on which all workers agree, and each worker's end tokens."""
 
     def __init__(self, workers: list[Card]) -> None:
-        self._workers = [_Tokens(card) for card in workers]
+        self._cards, self._workers = workers, [_Tokens(card) for card in workers]
         first = self._workers[0]
-        disputed = {id_ for other in self._workers[1:] for id_ in first.differences(other)}
-        self.end_tokens: set[int] = set()
-        for card, owner in zip(workers, self._workers, strict=True):
-            for end in card.end_tokens & owner.text.keys():
-                self.end_tokens.add(end)
-                for other in self._workers:
-                    if other.text.get(end, owner.text[end]) != owner.text[end]:
-                        raise InputError(
-                            f"An end token of {owner.name} means something else to {other.name}: "
-                            f"{owner.contrast(other, end)}. Give both the same added tokens."
-                        )
-        self.members = first.text.keys() - disputed | self.end_tokens
+        self.conflict = next(filter(None, map(first.conflict, self._workers[1:])), None)
+        self._disputed = {id_ for other in self._workers[1:] for id_ in first.differences(other)}
+        pairs = zip(workers, self._workers, strict=True)
+        self._ends = [card.end_tokens & own.text.keys() for card, own in pairs]
+        self.end_tokens = set[int]().union(*self._ends)
+        self.members = first.text.keys() - self._disputed | self.end_tokens
         self.ids = np.array(sorted(self.members), np.int64)
 
-    def _view(self, absent: set[int]) -> ModelView:
-        return ModelView(self.ids, np.searchsorted(self.ids, sorted(absent)).astype(np.int64))
+    @property
+    def losses(self) -> list[str]:
+        """The tokens that a worker has, and could not write."""
+        pairs = zip(self._workers, self._ends, strict=True)
+        return [
+            o.text[n] for o, ends in pairs for n in sorted(self._disputed - ends) if n in o.text
+        ]
+
+    def _view(self, absent: set[int], columns: NDArray[np.int64] | None = None) -> ModelView:
+        places = np.searchsorted(self.ids, sorted(absent)).astype(np.int64)
+        return ModelView(self.ids, places, columns)
 
     def worker_view(self, worker: int) -> ModelView:
-        return self._view(self.end_tokens - self._workers[worker].text.keys())
+        own, pairs = self._workers[worker].text, zip(self._workers, self._ends, strict=True)
+        meant = {end for o, ends in pairs for end in ends if own.get(end) == o.text[end]}
+        return self._view(self.end_tokens - meant)
 
-    def draft_view(self, card: Card) -> ModelView:
-        draft = _Tokens(card)
-        disputed = self.members.intersection(self._workers[0].differences(draft))
-        return self._view(disputed - self.end_tokens | self.members - draft.text.keys())
+    def draft_view(self, card: Card) -> tuple[ModelView, Callable[[int], Tokens]]:
+        """And the draft's tokens for each of the workers'."""
+        draft, first = _Tokens(card), self._workers[0]
+        if first.conflict(draft):
+            return self._foreign_view(Speller(self._cards[0]), Speller(card))
+        disputed = self.members & first.differences(draft)
+        view = self._view(disputed - self.end_tokens | self.members - draft.text.keys())
+        return view, lambda token: (min(token, card.head_size - 1),)
+
+    def _foreign_view(
+        self, ours: Speller, draft: Speller
+    ) -> tuple[ModelView, Callable[[int], Tokens]]:
+        """A draft with another tokenizer guesses the tokens that are spelled alike in both."""
+        by_bytes = {text: token for token, text in draft.bytes_of.items()}
+        twins = {id_: by_bytes[text] for id_, text in ours.bytes_of.items() if text in by_bytes}
+        twins |= {end: own for end in self.end_tokens for own in draft.end_tokens}
+
+        def translate(token: int) -> Tokens:
+            if token in twins:
+                return (twins[token],)
+            return tuple(draft.split(ours.spell([token])).values())
+
+        columns = np.array([twins.get(id_, 0) for id_ in self.ids.tolist()], np.int64)
+        return self._view(self.members - twins.keys(), columns), translate

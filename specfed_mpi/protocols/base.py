@@ -22,8 +22,8 @@ class ServerHalf(Protocol):
 
     def unpack(self, data: memoryview, count: int) -> list[Any]: ...
 
-    def guesses(self, draws: Draws) -> list[Guess]:
-        """From the draft model's logits."""
+    def guesses(self, draws: Draws) -> list[list[Guess]]:
+        """For each position of a model's logits, the best first."""
 
     def decide(self, ballot: Ballot) -> Verdict | list[Need]:
         """The token, or what it would take to know it."""

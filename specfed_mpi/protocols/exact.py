@@ -25,12 +25,13 @@ from specfed_mpi.protocols.types import (
     Terms,
     Verdict,
     evidence_of,
-    lead_of,
+    ranked,
 )
 from specfed_mpi.transport.wire import Wire
 
 ASKS = 4
 _GROWTH = 8
+_MOST_GUESSES, _GUESS_REACH = 4, 50.0  # at a position, and within this factor of the best
 _LEAST_SCORE = np.float32(1e-30)
 _LONGEST_CPU_LIST = 256  # the kernel sorts by insertion
 
@@ -89,12 +90,13 @@ def _standings(terms: Terms, answers: Answers) -> tuple[int, float, dict[int, fl
     return best, lows[best], rivals
 
 
-def leader(terms: Terms, answers: Answers) -> tuple[int, float]:
-    """A guess from some workers' answers, and the logarithm of its lead."""
+def leaders(terms: Terms, answers: Answers) -> list[Guess]:
+    """Guesses from some workers' answers, the best first."""
     if terms.sampling.is_product:
-        return product.leader(terms, answers)
-    best, low, rivals = _standings(terms, answers)
-    return best, lead_of(low, max(rivals.values()))
+        token, lead = product.leader(terms, answers)
+        return [Guess(token, "worker", evidence_of("worker", lead))]
+    lows = sorted(_lower_bounds(terms, answers)[0].items(), key=lambda pair: -pair[1])
+    return ranked("worker", lows[:_MOST_GUESSES], max(_standings(terms, answers)[2].values()))
 
 
 def winner(terms: Terms, answers: Answers) -> int | None:
@@ -182,12 +184,12 @@ class Race:
     def unpack(self, data: memoryview, count: int) -> list[Candidates]:
         return self.wire.decode_candidates(data)
 
-    def guesses(self, draws: Draws) -> list[Guess]:
+    def guesses(self, draws: Draws) -> list[list[Guess]]:
         draws = product.shaped(draws, 0) if draws.sampling.is_product else draws
-        scores, tokens, _ = self._best(draws, 1, 1)
+        best = self._best(draws, _GUESS_REACH, min(_MOST_GUESSES, len(draws.ids)))
         return [
-            Guess(token, "draft", evidence_of("draft", lead_of(*pair)))
-            for token, pair in zip(tokens[:, 0].tolist(), scores[:, :2].tolist(), strict=True)
+            ranked("draft", list(zip(tokens[:count], scores, strict=False)), scores[1])
+            for scores, tokens, count in zip(*(part.tolist() for part in best), strict=True)
         ]
 
     def _outcome(self, ballot: Ballot) -> int | list[Need]:

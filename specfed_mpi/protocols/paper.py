@@ -110,11 +110,11 @@ class Speculation:
     def unpack(self, data: memoryview, count: int) -> list[memoryview]:
         return decode_payloads(data, count)
 
-    def guesses(self, draws: Draws) -> list[Guess]:
+    def guesses(self, draws: Draws) -> list[list[Guess]]:
         distributions = _distributions(draws)
         columns = _draw(distributions, draws.places, Stream.DRAFT, not draws.sampling.temperature)
         return [
-            Guess(token, "draft", ("draft", 0), q)
+            [Guess(token, "draft", ("draft", 0), q)]
             for token, q in zip(self._ids[columns].tolist(), distributions, strict=True)
         ]
 

@@ -51,7 +51,7 @@ class Terms(NamedTuple):
     seed: int = 0
     prompt: int = 0  # the index that the noise is keyed by
     penalties: Penalties | None = None
-    healed: str = ""  # the prompt's end, which the first token must start with
+    healed: str = ""  # the prompt's end, which the model is made to write again
 
 
 class Draws(NamedTuple):
@@ -98,6 +98,7 @@ class Guess:
     source: str
     evidence: Evidence
     distribution: "torch.Tensor | None" = None  # q, under the paper's protocols
+    score: float = 0.0  # in the race
 
 
 @dataclass(slots=True)
@@ -123,6 +124,15 @@ def lead_of(best: float, second: float) -> float:
 def evidence_of(source: str, lead: float) -> Evidence:
     """A guess is as trustworthy as its score is far ahead of the runner-up's, in nats."""
     return source, int(min(2 * lead, EVIDENCE_LEVELS))
+
+
+def ranked(source: str, scores: list[tuple[int, float]], runner_up: float) -> list[Guess]:
+    """scores: by token, best first. The best is rated by its lead, and each rival by its lag."""
+    (token, best), *others = scores
+    return [Guess(token, source, evidence_of(source, lead_of(best, runner_up)), None, best)] + [
+        Guess(rival, source, evidence_of(f"{source}'s rival", lead_of(best, score)))
+        for rival, score in others
+    ]
 
 
 def id_type(id_limit: int) -> np.dtype[Any]:

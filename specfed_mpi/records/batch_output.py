@@ -18,7 +18,11 @@ def _chat_choice(row: Row) -> Row:
     def token(entry: Row) -> Row:
         is_whole = "\ufffd" not in entry["token"]
         spelling = list(entry["token"].encode()) if is_whole else None
-        return {"token": entry["token"], "logprob": entry["logprob"], "bytes": spelling}
+        return {
+            "token": entry["token"],
+            "logprob": entry["logprob"],
+            "bytes": entry.get("bytes", spelling),
+        }
 
     content = [
         token(e) | {"top_logprobs": list(map(token, e["top"]))} for e in row.get("logprobs", [])

@@ -10,7 +10,8 @@ from specfed_mpi.settings import EXACT_SPEED_SETTINGS, SPEED_SETTINGS, Settings,
 
 FILE_NAME = "run.json"
 Manifest = dict[str, Any]
-VERSION_1_SETTINGS = {"heal": "off", "row_settings": "off"}  # where they differ from the defaults
+# Where they differ from the defaults.
+VERSION_1_SETTINGS = {"heal": "off", "row_settings": "off", "unit": "token"}
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -37,7 +38,7 @@ def checked(manifest: Any, path: Path) -> Manifest:
         VERSION_1_SETTINGS if manifest["format_version"] == 1 else {}
     )
     settings = defaults | manifest["settings"]
-    return {"first_index": 0, "has_requests": 0, **manifest, "settings": settings}
+    return {"first_index": 0, "has_requests": 0, "unit": "token", **manifest, "settings": settings}
 
 
 def setting_difference(old: dict[str, Any], new: dict[str, Any], ignore: set[str]) -> str | None:

@@ -1,7 +1,8 @@
 """Notices a rank that has stopped answering.
 
 Rank 0 watches every worker, and rank 1 watches rank 0. A rank beats while it makes progress, or
-while it does set-up work of unknown length.
+while it does set-up work of unknown length. A rank that waits for a message says so, and
+all of them waiting is a deadlock.
 """
 
 import threading
@@ -9,14 +10,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_BEAT, _FAREWELL = b"\0", b"\1"
+_BEAT, _FAREWELL, _WAITING = b"\0", b"\1", b"\2"
 _ALARM_TAG = 1  # the message is the number of the request that failed
 
 
 class Heartbeat:
     def __init__(
-        self, comm: Any, lock: threading.Lock, timeout: float, on_silence: Callable[[int], None]
+        self,
+        comm: Any,
+        lock: threading.Lock,
+        timeout: float,
+        on_silence: Callable[[int | None], None],
     ) -> None:
+        """on_silence: is given the silent rank, or None in a deadlock."""
+        self._is_waiting, self._stall = False, 0.0
         self.timeout, self.request_number = timeout, 0
         self.on_alarm: Callable[[], None] = lambda: None
         self._failed_request = -1
@@ -44,6 +51,14 @@ class Heartbeat:
             yield
         finally:
             self._patient = True
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._is_waiting, self._stall = True, 0.0
+        try:
+            yield
+        finally:
+            self._is_waiting = False
 
     def raise_alarm(self) -> None:
         message, comm = self.request_number.to_bytes(8), self._comm
@@ -74,6 +89,8 @@ class Heartbeat:
         while self._has_message(source=rank, tag=0):
             self._comm.Recv(message, rank, 0)
             self._silence[rank] = 0.0
+            if message == _BEAT:
+                self._stall = 0.0
             if message == _FAREWELL:
                 del self._silence[rank]
                 return
@@ -86,7 +103,9 @@ class Heartbeat:
             with self._lock:
                 if not self._closing and (self._progressed or self._patient):
                     self._progressed = False
-                    self._send(_BEAT)
+                    self._send(_WAITING if self._is_waiting else _BEAT)
+                if self._is_waiting and not woken and not self._comm.rank:
+                    self._stall += interval
                 for rank in list(self._silence):
                     # Counting our own waits, not the clock, forgives a job suspended as a whole.
                     self._silence[rank] += 0 if woken else interval
@@ -95,6 +114,8 @@ class Heartbeat:
             for rank, seconds in self._silence.items():
                 if seconds > self.timeout:
                     self._on_silence(rank)
+            if self._stall > 2 * self.timeout:  # later, so that a silent rank gets named
+                self._on_silence(None)
 
     def close(self) -> None:
         with self._lock:

@@ -1,10 +1,11 @@
-"""What the ranks need of a transport. Rank 0 broadcasts a request; each worker answers it once."""
+"""What the ranks need of a transport. Each worker answers each of rank 0's requests, in order."""
 
+import struct
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-REQUEST_HEADER_BYTES, REPLY_HEADER_BYTES = 4, 11
+REPLY_HEADER = struct.Struct("<BfH")  # status, seconds, rows
 # Statuses. Any other but 0 is an exit code.
 SIGNALLED = 255  # with a normal reply
 ABANDONED = 254  # because another rank failed
@@ -42,9 +43,14 @@ class Link(Protocol):
     @property
     def heartbeat(self) -> Pulse: ...
 
-    def broadcast(self, request: bytes) -> None: ...
+    def broadcast(self, request: bytes) -> None:
+        """Returns at once, so several requests may be in flight."""
 
-    def gather(self) -> list[Reply]: ...
+    def gather(self) -> list[Reply]:
+        """The replies to the oldest request in flight."""
+
+    def forget(self) -> None:
+        """Gives up on the requests in flight, which an error has left behind."""
 
     def turn(self, ranks: list[int]) -> AbstractContextManager[None]:
         """Runs the body on `ranks` one after another, so that each has all their shared cores."""

@@ -1,6 +1,7 @@
 """The transport's twin in one process: the same bytes, with no MPI."""
 
 import socket
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -34,12 +35,18 @@ class LocalLink:
         self.names, self.heartbeat = [f"rank {other}" for other in range(size)], _NoPulse()
         ranks = range(1, 1 if rank else size)
         self.workers = [worker_on(LocalLink(size, worker_on, other)) for other in ranks]
+        self._requests = deque[bytes]()
 
     def broadcast(self, request: bytes) -> None:
-        self._request = memoryview(request)
+        self._requests.append(request)
 
     def gather(self) -> list[Reply]:
-        return [answer(self._request) for answer in self.workers]
+        request = memoryview(self._requests.popleft())
+        return [answer(request) for answer in self.workers]
+
+    def forget(self) -> None:
+        while self._requests:
+            self.gather()
 
     def turn(self, ranks: list[int]) -> nullcontext[None]:
         return nullcontext()

@@ -1,4 +1,4 @@
-"""The transport over MPI's collectives."""
+"""The transport over MPI. Messages go point to point, so no worker waits for another."""
 
 import faulthandler
 import os
@@ -6,20 +6,18 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import mpi4py
-import numpy as np
 
 from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.system.launch import check_launcher
 from specfed_mpi.transport.heartbeat import Heartbeat
-from specfed_mpi.transport.link import Reply
+from specfed_mpi.transport.link import REPLY_HEADER, Reply
 from specfed_mpi.transport.wire import Operation
 
-_HEADER = np.dtype([("size", "<u4"), ("status", "u1"), ("seconds", "<f4"), ("rows", "<u2")])
 _IDLE_SECONDS = 5.0  # after which a waiting rank, such as a notebook's, looks less often
 
 
@@ -52,14 +50,18 @@ class MpiLink:
             beats = self._comm.Dup()
         self.rank, self.size, self.host = self._comm.rank, self._comm.size, socket.gethostname()
         self.names = [f"rank {rank}" for rank in range(self.size)]
-        self._awaits_replies = False
+        self._in_flight = self._forgotten = 0  # requests
+        self._sending: list[Any] = []
         self._lock = threading.Lock()
         self.heartbeat = Heartbeat(beats, self._lock, timeout, self._on_silence)
         self.heartbeat.on_alarm = on_alarm
 
-    def _on_silence(self, rank: int) -> None:
+    def _on_silence(self, rank: int | None) -> None:
+        what = (
+            "No rank has made progress" if rank is None else f"{self.names[rank]} has not answered"
+        )
         self.abort(
-            f"{self.names[rank]} has not answered for {self.heartbeat.timeout:g} s (--timeout). "
+            f"{what} for {self.heartbeat.timeout:g} s (--timeout). "
             "Finished generations are saved; the same command with the same --out resumes."
         )
 
@@ -70,72 +72,76 @@ class MpiLink:
             self._comm.Abort(JobEnd.exit_code)
         os._exit(JobEnd.exit_code)
 
-    def _complete(self, start: Callable[..., Any], *arguments: Any) -> None:
+    def _poll(self, attempt: Callable[[], Any]) -> Any:
         """Polls, because a blocking call spins and takes a core from whoever is working."""
-        with self._lock:
-            request = start(*arguments)
         began = time.perf_counter()
         while True:
             self.heartbeat.progress()
             with self._lock:
-                # A collective has several steps, and each test advances only one.
-                if any(request.Test() for _ in range(4)):
-                    return
+                self._sending = [request for request in self._sending if not request.Test()]
+                # An attempt that finds nothing may still be what delivers the message.
+                if result := attempt() or attempt():
+                    return result
             waited = time.perf_counter() - began
             if waited < 2e-4:
                 os.sched_yield()
             else:
                 time.sleep(min(waited / 20, 1e-3 if waited < _IDLE_SECONDS else 1e-2))
 
+    def _send(self, data: bytes, ranks: Iterable[int]) -> None:
+        with self._lock:
+            self._sending += [self._comm.Isend(data, rank) for rank in ranks]
+
+    def _receive(self, rank: int) -> memoryview:
+        status = self._mpi.Status()
+        with self.heartbeat.waiting():
+            message = self._poll(lambda: self._comm.Improbe(rank, status=status))
+        with self._lock:
+            request = message.Irecv(data := bytearray(status.Get_count()))
+        self._poll(request.Test)
+        return memoryview(data)
+
     def broadcast(self, request: bytes) -> None:
-        if self._awaits_replies:  # an error cut the last exchange short
-            self.gather()
-        self._complete(self._comm.Ibcast, np.array([len(request)], "<u4").view(np.uint8))
-        self._complete(self._comm.Ibcast, bytearray(request))
-        self._awaits_replies = True
+        self._send(request, range(1, self.size))
+        self._in_flight += 1
         self.heartbeat.request_number += 1
 
     def receive(self) -> memoryview:
-        size = np.zeros(1, "<u4")
-        self._complete(self._comm.Ibcast, size.view(np.uint8))
-        request = bytearray(int(size[0]))
-        self._complete(self._comm.Ibcast, request)
+        request = self._receive(0)
         self.heartbeat.request_number += 1
-        return memoryview(request)
+        return request
 
     def reply(self, reply: Reply) -> None:
-        fields = len(reply.data), reply.status, reply.seconds, min(reply.rows, 2**16 - 1)
-        header = np.array([fields], _HEADER)
-        self._complete(self._comm.Igather, header.view(np.uint8), None)
-        self._complete(self._comm.Igatherv, reply.data, None)
+        header = REPLY_HEADER.pack(reply.status, reply.seconds, min(reply.rows, 2**16 - 1))
+        self._send(header + reply.data, [0])
 
     def gather(self) -> list[Reply]:
-        headers = np.zeros(self.size, _HEADER)
-        self._complete(self._comm.Igather, bytes(_HEADER.itemsize), headers.view(np.uint8))
-        sizes = headers["size"].tolist()
-        data = np.empty(sum(sizes), np.uint8)
-        self._complete(self._comm.Igatherv, b"", (data, sizes))
-        self._awaits_replies = False
-        parts = np.split(data, np.cumsum(sizes)[:-1])
-        return [
-            Reply(part.data, *header[1:])
-            for part, header in zip(parts[1:], headers[1:].tolist(), strict=True)
-        ]
+        for _ in range(self._forgotten + 1):
+            messages = [self._receive(rank) for rank in range(1, self.size)]
+            self._in_flight -= 1
+        self._forgotten = 0
+        return [Reply(m[REPLY_HEADER.size :], *REPLY_HEADER.unpack_from(m)) for m in messages]
+
+    def forget(self) -> None:
+        self._forgotten = self._in_flight
 
     @contextmanager
     def turn(self, ranks: list[int]) -> Iterator[None]:
         place = ranks.index(self.rank)
         if place:
-            self._complete(self._comm.Irecv, bytearray(), ranks[place - 1])
+            self._receive(ranks[place - 1])
         try:
             yield
         finally:
-            if place + 1 < len(ranks):
-                self._complete(self._comm.Isend, b"", ranks[place + 1])
+            self._send(b"", ranks[place + 1 : place + 2])
 
     def close(self) -> None:
         if self.rank == 0:
+            self._forgotten = 0
+            while self._in_flight:  # MPI wants every message received
+                self.gather()
             self.broadcast(bytes([Operation.STOP]))
+        self._poll(lambda: not self._sending)
         self.heartbeat.close()
         with _exit_after(self.heartbeat.timeout):
             self._mpi.Finalize()

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from specfed_mpi.protocols.types import Candidates, Terms, id_type
 
-_ROUND = struct.Struct("<B?HII")  # operation, starts afresh, slots, bytes of admissions and texts
+_HEAD = struct.Struct("<B?HII")  # operation, starts afresh, slots, sizes of the next two parts
+_COVER = struct.Struct("4B")
 _LONG = 255  # in a count's one byte: four more follow
 _WHOLE = 254  # in its place: four bytes of length, then every value
 
@@ -25,7 +26,8 @@ class Operation(IntEnum):
     SCORE = 1
     ASK_AGAIN = 2  # for the protocol's own values
     LOOK_UP = 3  # for log-probabilities
-    STOP = 4
+    READ = 4  # given texts, right after their prompts
+    STOP = 5
 
 
 class Admission(NamedTuple):
@@ -34,20 +36,20 @@ class Admission(NamedTuple):
     terms: Terms
     sample: int
     prompt: Sequence[int]
-    continuation: list[int]  # of a sequence that was put back
 
 
 class Entry(NamedTuple):
+    """One path through a sequence's tree of guesses."""
+
     slot: int
     workers: int
-    settled: int  # earlier positions will not be asked about again
-    keep: int  # tokens of the continuation that stand
+    committed: int  # how many of the tokens are newly committed; the rest are guessed
     wanted: int  # positions to score, ending with the one after the last token
     tokens: list[int]
 
 
 class Question(NamedTuple):
-    """About a position that has been scored."""
+    """About the position after some committed tokens."""
 
     slot: int
     workers: int
@@ -57,17 +59,46 @@ class Question(NamedTuple):
 
 
 @dataclass
-class Round:
+class Message:
+    operation: Operation = Operation.SCORE
     released: list[int] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
-    texts: list[Question] = field(default_factory=list)  # to score, right after their prompts
+    questions: list[Question] = field(default_factory=list)
     starts_afresh: bool = False  # all sequences go, and all that the caches hold
+
+
+class Cover(NamedTuple):
+    """On bytes, what a worker's answers to an entry are about.
+
+    One pass may not reach all that was wanted. And it shows how the worker itself would go on.
+    """
+
+    answered: int  # of the wanted positions
+    fork: int  # the one of these where its own way starts
+    known: int  # answers that follow, along that way
+    way: list[tuple[int, int]]  # each byte, with its level of evidence
+
+
+def encode_covers(covers: list[Cover]) -> bytes:
+    return b"".join(_COVER.pack(*sizes, len(way)) + bytes(chain(*way)) for *sizes, way in covers)
+
+
+def decode_covers(data: memoryview, count: int) -> tuple[list[Cover], memoryview]:
+    """And the rest of the data."""
+    covers, offset = [], 0
+    for _ in range(count):
+        answered, fork, known, length = _COVER.unpack_from(data, offset)
+        offset += _COVER.size + 2 * length
+        way = data[offset - 2 * length : offset]
+        covers.append(Cover(answered, fork, known, list(zip(way[::2], way[1::2], strict=True))))
+    return covers, data[offset:]
 
 
 class Wire:
     def __init__(self, workers: int, id_limit: int) -> None:
-        self._mask_size, self._id_type = -(-workers // 8), id_type(id_limit)
+        self._mask_size = -(-workers // 8)
+        self._id_type = np.dtype("u1") if id_limit <= 2**8 else id_type(id_limit)
         self._id = self._id_type.char
 
     def _encode_records(self, records: Sequence[Any], fields: str) -> bytes:
@@ -92,32 +123,27 @@ class Wire:
             records.append(kind(slot, int.from_bytes(mask, "little"), *rest, list(tokens)))
         return records
 
-    def encode_round(self, message: Round) -> bytes:
+    def encode(self, message: Message) -> bytes:
         # Pickle writes an object once, so the samples of a prompt share its tokens and terms.
         admitted = pickle.dumps(list(map(tuple, message.admitted))) if message.admitted else b""
         released = struct.pack(f"<{len(message.released)}H", *message.released)
-        texts = self._encode_records(message.texts, "II")
-        sizes = len(message.released), len(admitted), len(texts)
-        head = _ROUND.pack(Operation.SCORE, message.starts_afresh, *sizes)
-        return head + released + admitted + texts + self._encode_records(message.entries, "IIH")
+        questions = self._encode_records(message.questions, "II")
+        sizes = len(message.released), len(admitted), len(questions)
+        head = _HEAD.pack(message.operation, message.starts_afresh, *sizes)
+        return head + released + admitted + questions + self._encode_records(message.entries, "IH")
 
-    def decode_round(self, data: memoryview) -> Round:
-        _, starts_afresh, slots, *sizes = _ROUND.unpack_from(data)
-        ends = accumulate([2 * slots, *sizes, len(data)], initial=_ROUND.size)
-        released, admitted, texts, entries = (data[start:end] for start, end in pairwise(ends))
-        return Round(
+    def decode(self, data: memoryview) -> Message:
+        operation, starts_afresh, slots, *sizes = _HEAD.unpack_from(data)
+        ends = accumulate([2 * slots, *sizes, len(data)], initial=_HEAD.size)
+        released, admitted, questions, entries = (data[start:end] for start, end in pairwise(ends))
+        return Message(
+            Operation(operation),
             list(struct.unpack(f"<{slots}H", released)),
             list(map(Admission._make, pickle.loads(admitted))) if admitted else [],
-            self._decode_records(entries, "IIH", Entry),
-            self._decode_records(texts, "II", Question),
+            self._decode_records(entries, "IH", Entry),
+            self._decode_records(questions, "II", Question),
             starts_afresh,
         )
-
-    def encode_questions(self, operation: Operation, questions: list[Question]) -> bytes:
-        return bytes([operation]) + self._encode_records(questions, "II")
-
-    def decode_questions(self, data: memoryview) -> list[Question]:
-        return self._decode_records(data[1:], "II", Question)
 
     def encode_best(
         self, scores: NDArray[np.float32], tokens: NDArray[Any], counts: NDArray[np.int64]

@@ -80,16 +80,10 @@ class Worker:
     def _answer(self, request: memoryview) -> Reply:
         if request[0] == Operation.CALL:
             return self._call(request)
-        wire, scorer = self._assignment.wire, self.scorer
         with self._link.heartbeat.demanding():
-            if request[0] == Operation.SCORE:
-                message = wire.decode_round(request)
-                return self._in_turn(
-                    [*message.entries, *message.texts], partial(scorer.score, message)
-                )
-            questions = wire.decode_questions(request)
-            answer = scorer.look_up if request[0] == Operation.LOOK_UP else scorer.ask_again
-            return self._in_turn(questions, lambda: (answer(questions), 0))
+            message = self._assignment.wire.decode(request)
+            records = message.questions or message.entries
+            return self._in_turn(records, partial(self.scorer.answer, message))
 
     def __call__(self, request: memoryview) -> Reply:
         """Errors go to the server, which reports them once."""

@@ -1,0 +1,149 @@
+"""A tokenizer as the byte unit needs it: each token's bytes, and the tokens of a text."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Encoding, Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.models.cache import Tokens
+from specfed_mpi.models.card import Card
+
+END = 0xFF  # the symbol for the end of a text, as UTF-8 never has this byte
+SYMBOLS = 256
+# Common tokenizers lack some control characters, and the planes of Unicode that hold no script.
+_NEEDED_BYTES = {*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1)}
+_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+_LOOK_BACK, _CORRECTED = 12, 8  # tokens that are encoded again, and the last that may change
+
+
+class Span(NamedTuple):
+    """The tokens that start with some bytes, as columns in the order of their bytes."""
+
+    exact: range  # those that have no more
+    end: int
+    next_bytes: NDArray[np.int64]
+    starts: NDArray[np.int64]  # of each next byte's tokens, counted from the end of `exact`
+
+
+def _without_added_space(part: Any) -> Any:
+    """A tokenizer's description, changed so that it puts no space before a text."""
+    if isinstance(part, list):
+        return [_without_added_space(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    off = {"add_prefix_space": False, "prepend_scheme": "never"}
+    return {key: off.get(key, _without_added_space(value)) for key, value in part.items()}
+
+
+def _spellings(card: Card, description: dict[str, Any]) -> dict[int, bytes]:
+    """By token id; none if the tokenizer is of another kind."""
+    letters = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
+
+    def of_bytes(piece: str) -> bytes:
+        return piece.translate(letters).encode("latin-1", "ignore")
+
+    def of_pieces(piece: str) -> bytes:
+        match = _FALLBACK.fullmatch(piece)
+        return bytes.fromhex(match[1]) if match else piece.replace("▁", " ").encode()
+
+    is_byte_level = "ByteLevel" in json.dumps(description["decoder"])
+    if not is_byte_level and not description["model"].get("byte_fallback"):
+        return {}
+    spell, added = of_bytes if is_byte_level else of_pieces, card.tokenizer.added_tokens_decoder
+    return {
+        id_: piece.encode() if is_byte_level and id_ in added else spell(piece)
+        for piece, id_ in card.tokenizer.get_vocab().items()
+        if id_ < card.head_size
+    }
+
+
+class Speller:
+    def __init__(self, card: Card) -> None:
+        backend = getattr(card.tokenizer, "backend_tokenizer", None)
+        serialised = backend.to_str() if backend else "{}"
+        self.fingerprint, self._description = hash(serialised), json.loads(serialised)
+        self.bytes_of = _spellings(card, self._description) if backend else {}
+        self.end_tokens = card.end_tokens & self.bytes_of.keys()
+        self.alphabet = {text[0] for text in self.bytes_of.values() if len(text) == 1}
+        if missing := _NEEDED_BYTES - self.alphabet:
+            raise InputError(
+                f"The tokenizer of {card.name} cannot spell every text: no token is the byte "
+                f"0x{min(missing):02X}. To run on bytes, a model needs byte-level BPE, or "
+                "SentencePiece with byte fallback."
+            )
+        self.span = lru_cache(2**16)(self._span)
+        self._corrected_end = lru_cache(2**12)(self._correct)
+
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        description = vars(self).pop("_description")
+        changes = {n: _without_added_space(description[n]) for n in ("normalizer", "pre_tokenizer")}
+        changes |= dict.fromkeys(("post_processor", "truncation", "padding"))
+        return Tokenizer.from_str(json.dumps(description | changes))
+
+    def encode(self, text: str) -> Encoding:
+        """As a continuation: no token is added, and no space."""
+        return self._backend.encode(text, add_special_tokens=False)
+
+    def spell(self, tokens: Tokens | list[int]) -> bytes:
+        return b"".join([self.bytes_of.get(token, b"") for token in tokens])
+
+    def split(self, data: bytes) -> dict[int, int]:
+        """The tokenizer's own tokens, by their first byte's offset. Broken characters at either
+        end are left out, and so is everything if the tokens would not spell it as it is.
+        """
+        text = data.decode(errors="ignore")
+        tokens = self.encode(text).ids
+        if (start := data.find(whole := text.encode())) < 0 or self.spell(tokens) != whole:
+            return {}
+        offsets = accumulate((len(self.bytes_of[token]) for token in tokens), initial=start)
+        return dict(zip(offsets, tokens, strict=False))
+
+    def corrected(self, prompt: Tokens, context: Tokens) -> Tokens:
+        """A continuation's tokens, with those just before the last as the tokenizer has them."""
+        recent = (prompt[-_LOOK_BACK:] + context[-_LOOK_BACK:])[-_LOOK_BACK:]
+        free = min(len(context), _CORRECTED)
+        return context[:-free] + self._corrected_end(recent, free) if free > 1 else context
+
+    def _correct(self, recent: Tokens, free: int) -> Tokens:
+        own = self.split(self.spell(recent))
+        starts = list(accumulate((len(self.spell([token])) for token in recent), initial=0))
+        shared = [n for n in range(len(recent) - free, len(recent)) if starts[n] in own]
+        if len(shared) > 1:
+            first, last = shared[0], shared[-1]
+            middle = [token for at, token in own.items() if starts[first] <= at < starts[last]]
+            if self.end_tokens.isdisjoint(middle):
+                return (*recent[-free:first], *middle, *recent[last:])
+        return recent[-free:]
+
+    @cached_property
+    def order(self) -> NDArray[np.int64]:
+        """Token ids by their bytes. An end token is the END symbol, and so comes last."""
+        ids = (token for token, text in self.bytes_of.items() if text and END not in text)
+        return np.array(sorted(sorted(ids), key=self._symbols), np.int64)
+
+    def _symbols(self, token: int) -> bytes:
+        return bytes([END]) if token in self.end_tokens else self.bytes_of[token]
+
+    @cached_property
+    def _sorted(self) -> list[bytes]:
+        return list(map(self._symbols, self.order.tolist()))
+
+    def _span(self, prefix: bytes) -> Span:
+        texts, next_bytes, starts = self._sorted, [], []
+        exact = range(bisect_left(texts, prefix), at := bisect_right(texts, prefix))
+        while at < len(texts) and texts[at].startswith(prefix):
+            next_bytes.append(texts[at][len(prefix)])
+            starts.append(at - exact.stop)
+            at = bisect_right(texts, prefix + bytes([next_bytes[-1], END]), at)
+        return Span(exact, at, np.array(next_bytes, np.int64), np.array(starts, np.int64))

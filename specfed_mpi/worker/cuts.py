@@ -1,0 +1,143 @@
+"""A model's distribution over the next byte. docs/tokenizers.md defines it.
+
+A cut is a place in the text where a token may end. It costs a row of the model, so it sleeps until
+its weight matters.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specfed_mpi.models.cache import Tokens
+from specfed_mpi.models.spelling import END, SYMBOLS, Speller
+
+# A sleeper wakes above this share of the awake cuts' total: at its own offset, and at a later one,
+# where little of its weight is likely to be left.
+THRESHOLD, LATE_THRESHOLD = 0.01, 1.0
+
+Row = NDArray[np.float32]  # the next token's probabilities, in the order of the tokens' bytes
+Masses = NDArray[np.float64]  # [SYMBOLS]
+
+
+class Cut(NamedTuple):
+    context: Tokens  # spells the text before it
+    weight: float
+    since: bytes  # the text after it
+    lead: float = 0.0  # asleep: the largest offer, whose context it has
+    row: Row | None = None  # awake
+
+
+@dataclass(slots=True)
+class Reading:
+    """The cuts after some text. Weights are relative to the total one byte earlier."""
+
+    text: bytes
+    awake: list[Cut]
+    sleepers: dict[int, Cut]  # by bytes since
+    masses: Masses = field(default_factory=lambda: np.zeros(SYMBOLS))
+    total: float = 0.0
+    late: list[Cut] = field(default_factory=list)  # woken by the last byte
+    unrun: list[Cut] = field(default_factory=list)  # woken here, but their rows are missing
+    is_exact: bool = True  # no row was missing so far
+
+
+def _valid_next() -> dict[bytes, list[int]]:
+    """By an unfinished character's first byte, what UTF-8 allows second."""
+    narrow = {0xE0: (0xA0, 0xC0), 0xED: (0x80, 0xA0), 0xF0: (0x90, 0xC0), 0xF4: (0x80, 0x90)}
+    valid = {bytes([first]): list(range(*limits)) for first, limits in narrow.items()}
+    return valid | {b"": [*range(0x80), *range(0xC2, 0xF5), END], b"*": list(range(0x80, 0xC0))}
+
+
+class Cutter:
+    def __init__(self, speller: Speller, alphabet: set[int]) -> None:
+        """alphabet: the bytes that every worker can read."""
+        self._speller = speller
+        self._masks: dict[bytes, Masses] = {
+            key: np.isin(np.arange(SYMBOLS), list({*alphabet, END}.intersection(valid))) * 1.0
+            for key, valid in _valid_next().items()
+        }
+
+    def mask(self, text: bytes) -> Masses:
+        """1 for each symbol that keeps the text valid."""
+        for back, byte in enumerate(text[:-4:-1], 1):
+            if byte >= 0xC0 and back < 2 + (byte >= 0xE0) + (byte >= 0xF0):
+                return self._masks.get(text[-back:], self._masks[b"*"])
+            if not 0x80 <= byte < 0xC0:
+                break
+        return self._masks[b""]
+
+    def _spread(self, cut: Cut, since: bytes, masses: Masses) -> bool:
+        """Adds the cut's weight, by next byte. False if none of its tokens goes on."""
+        span = self._speller.span(since)
+        if cut.row is None or not len(span.starts):
+            return False
+        sums = np.add.reduceat(cut.row[span.exact.stop : span.end], span.starts)
+        masses[span.next_bytes] += np.float64(cut.weight) * sums
+        return True
+
+    def _offer(self, cut: Cut, length: int, sleepers: dict[int, Cut]) -> None:
+        """To the cut that lies `length` bytes after it, if those bytes are a token."""
+        assert cut.row is not None
+        for column in self._speller.span(cut.since[:length]).exact:
+            offer, since = cut.weight * float(cut.row[column]), cut.since[length:]
+            context, weight, _, lead, _ = sleepers.get(len(since)) or Cut((), 0.0, since, -1.0)
+            if offer > lead:
+                context, lead = (*cut.context, int(self._speller.order[column])), offer
+            sleepers[len(since)] = Cut(context, weight + offer, since, lead)
+
+    def _wake(
+        self, reading: Reading, prompt: Tokens, row_of: Callable[[Tokens], Row | None]
+    ) -> None:
+        mask, masses = self.mask(reading.text), reading.masses
+        reading.total = float(masses @ mask)
+        while due := [
+            cut
+            for cut in reading.sleepers.values()
+            if cut.weight > (LATE_THRESHOLD if cut.since else THRESHOLD) * reading.total
+        ]:
+            cut = max(due, key=lambda cut: cut.weight)
+            reading.sleepers = {n: s for n, s in reading.sleepers.items() if n < len(cut.since)}
+            context = self._speller.corrected(prompt, cut.context)
+            cut = Cut(context, cut.weight, cut.since, row=row_of(context))
+            if cut.row is None:
+                reading.unrun.append(cut)
+                reading.is_exact = False
+                continue
+            for length in range(1, len(cut.since) + 1):
+                self._offer(cut, length, reading.sleepers)
+            reading.late += [cut] if cut.since else []
+            if self._spread(cut, cut.since, masses):
+                reading.awake.append(cut)
+                reading.total = float(masses @ mask)
+        masses *= mask
+
+    def first(self, row_of: Callable[[Tokens], Row | None]) -> Reading:
+        self._wake(reading := Reading(b"", [], {0: Cut((), 1.0, b"")}), (), row_of)
+        return reading
+
+    def after(
+        self, before: Reading, byte: int, prompt: Tokens, row_of: Callable[[Tokens], Row | None]
+    ) -> Reading:
+        added, scale = bytes([byte]), 1 / (before.total or 1)
+        sleepers = {
+            n + 1: Cut(cut.context, cut.weight * scale, cut.since + added, cut.lead * scale)
+            for n, cut in before.sleepers.items()
+        }
+        reading = Reading(before.text + added, [], sleepers, is_exact=before.is_exact)
+        for context, weight, since, _, row in before.awake:
+            cut = Cut(context, weight * scale, since + added, 0.0, row)
+            self._offer(cut, len(cut.since), sleepers)
+            if self._spread(cut, cut.since, reading.masses):
+                reading.awake.append(cut)
+        self._wake(reading, prompt, row_of)
+        return reading
+
+    def in_hindsight(self, before: Reading, after: Reading) -> Masses:
+        """The masses before a given byte, with the sleepers that it woke."""
+        masses = before.masses / before.total
+        for cut in after.late:
+            self._spread(cut, cut.since[:-1], masses)
+        return masses * self.mask(before.text)

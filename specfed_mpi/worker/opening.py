@@ -1,0 +1,34 @@
+"""How a rank is to read its loaded model: as tokens, or as bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from specfed_mpi.models.cache import BLOCK, Tokens
+from specfed_mpi.models.loading import LocalModel
+from specfed_mpi.models.spelling import Speller
+from specfed_mpi.models.text import Misfits
+from specfed_mpi.models.vocabulary import ModelView
+from specfed_mpi.worker.byte_reader import ByteReader
+from specfed_mpi.worker.reader import Reader
+from specfed_mpi.worker.token_reader import TokenReader
+
+
+@dataclass(frozen=True)
+class Opening:
+    view: ModelView
+    blocks: int
+    states: int
+    alphabet: set[int] | None = None  # on bytes, those that every worker can read
+    # For a draft on tokens: its own for one of the workers', and theirs that a text rules out.
+    translate: Callable[[int], Tokens] | None = None
+    misfits: Callable[[str], torch.Tensor] | None = None
+
+    def reader(self, model: LocalModel) -> Reader:
+        runner, ids = model.runner(self.view, self.blocks, self.states), self.view.ids
+        context = min(model.card.context, self.blocks * BLOCK)
+        if self.alphabet:
+            return ByteReader(runner, Speller(model.card), self.alphabet, ids, context)
+        misfits = self.misfits or Misfits(model.card.tokenizer, ids)
+        return TokenReader(runner, ids, model.device, misfits, self.translate, context)

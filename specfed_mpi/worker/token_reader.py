@@ -1,0 +1,130 @@
+"""Reads a model as tokens."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from specfed_mpi.models.cache import Tokens
+from specfed_mpi.models.runner import Feed, Runner
+from specfed_mpi.protocols.penalties import penalise
+from specfed_mpi.protocols.types import Guess
+from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows
+
+Held = tuple[Tokens, torch.Tensor, int]  # the path's tokens, a pass's logits, and the row
+
+
+class TokenReader(Reader):
+    def __init__(
+        self,
+        runner: Runner,
+        ids: NDArray[np.int64],
+        device: torch.device,
+        misfits: Callable[[str], torch.Tensor],
+        translate: Callable[[int], Tokens] | None,
+        context: int,
+    ) -> None:
+        """misfits: [V], the tokens that do not start with a text.
+
+        translate and context: a draft's own tokens for one of the workers', and how many it reads.
+        """
+        super().__init__(runner, ids, device)
+        self._misfits, self._translate, self._context = misfits, translate, context
+        self._translated: dict[int, Tokens] = {}
+        # For later questions, by slot and position. What did not fit is computed again.
+        self._held: dict[int, dict[int, list[Held]]] = {}
+        self._alive = WeakValueDictionary[int, torch.Tensor]()  # a pass lives while any row does
+
+    def release(self, slot: int) -> None:
+        super().release(slot)
+        self._held.pop(slot, None)
+        self._translated.pop(slot, None)
+
+    def clear(self) -> None:
+        super().clear()
+        self._held.clear()
+        self._translated.clear()
+
+    def _passes(self, feeds: list[Feed], at: list[At]) -> Iterator[Rows]:
+        start = 0
+        for logits in self.runner.passes(feeds):
+            yield Rows(logits, at[start : (start := start + len(logits))])
+
+    def _hold(self, rows: Rows) -> Rows:
+        size = sum(logits.nbytes for logits in self._alive.values()) + rows.logits.nbytes
+        if size <= self.limits.held:
+            self._alive[id(rows.logits)] = rows.logits
+            for row, (slot, position, tokens) in enumerate(rows.at):
+                held = self._held.setdefault(slot, {})
+                held.setdefault(position, []).append((tokens, rows.logits, row))
+        return rows
+
+    def _read(self, feeds: list[Feed]) -> Iterator[Rows]:
+        at = [
+            At(slot, position, tokens)
+            for slot, tokens, wanted, _ in feeds
+            for position in range(len(tokens) + 1 - wanted, len(tokens) + 1)
+        ]
+        return map(self._hold, self._passes(feeds, at))
+
+    def read(self, paths: list[Path]) -> Iterator[Rows]:
+        """The wanted positions in order, a pass at a time."""
+        feeds = []
+        for slot, guessed, wanted in paths:
+            committed = self.lines[slot].committed
+            if held := self._held.get(slot):
+                self._held[slot] = {at: rows for at, rows in held.items() if at >= len(committed)}
+            feeds.append(Feed(slot, committed + guessed, wanted, len(committed)))
+        return self._read(feeds)
+
+    def read_texts(self, texts: dict[int, list[int]]) -> Iterator[torch.Tensor]:
+        for slot, text in texts.items():
+            self.commit(slot, text)
+        feeds = [Feed(s, tuple(text[:-1]), len(text), len(text) - 1) for s, text in texts.items()]
+        return (rows.logits for rows in self._read(feeds))
+
+    def recall(self, at: list[At]) -> Rows:
+        at, found = [At(slot, n, self.lines[slot].committed[:n]) for slot, n, _ in at], {}
+        for number, (slot, position, committed) in enumerate(at):
+            for tokens, logits, row in self._held.get(slot, {}).get(position, ()):
+                if tokens[:position] == committed:
+                    found[number] = logits[row]
+        if lost := [number for number in range(len(at)) if number not in found]:
+            again = self.runner.logits([Feed(at[n].slot, at[n].symbols, 1) for n in lost])
+            found.update(zip(lost, again, strict=True))
+        return Rows(torch.stack([found[number] for number in range(len(at))]), at)
+
+    def commit(self, slot: int, symbols: list[int]) -> None:
+        super().commit(slot, symbols)
+        if self._translate:
+            own = chain.from_iterable(map(self._translate, symbols))
+            self._translated[slot] = (*self._translated.get(slot, ()), *own)
+
+    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[list[Guess]]]:
+        assert self._translate
+        feeds, at = [], []
+        for slot, guessed, _ in paths:
+            line, own = self.lines[slot], self._translated[slot]
+            tokens = (*own, *chain.from_iterable(map(self._translate, guessed)))
+            feeds.append(Feed(slot, tokens[: self._context - len(line.prompt)], 1, len(own)))
+            at.append(At(slot, len(line.committed) + len(guessed), line.committed + guessed))
+        return [[own] for rows in self._passes(feeds, at) for own in self.apply(rows, guessing)]
+
+    def _adjusted(self, logits: torch.Tensor, at: list[At]) -> torch.Tensor:
+        adjusted = logits
+        for row, (slot, position, tokens) in enumerate(at):
+            terms = (line := self.lines[slot]).terms
+            is_healing = terms.healed and not position
+            if (terms.penalties or is_healing) and adjusted is logits:
+                adjusted = logits.clone()
+            if terms.penalties:
+                output = list(tokens[:position])
+                penalise(adjusted[row], terms.penalties, self.ids, list(line.prompt), output)
+            if is_healing:
+                adjusted[row].masked_fill_(
+                    self._misfits(terms.healed).to(logits.device), -torch.inf
+                )
+        return adjusted

@@ -10,8 +10,8 @@ from common import patched, run_ours, workload
 
 from specfed_mpi.records.generations import read_generations
 
-# The route that a GPU takes by default, whatever the device.
-PLAIN = patched("from specfed_mpi.models import routes; routes.choose_route = lambda *_: 'plain'")
+# PyTorch's own kernels, as under --gpu-mode plain.
+PLAIN = patched("from specfed_mpi.models import loading; loading.choose_mode = lambda *_: 'plain'")
 
 
 def show(title, first, second):

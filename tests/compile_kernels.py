@@ -40,14 +40,18 @@ def pretend_gpu(capability):
 
 if __name__ == "__main__":
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(compile_only, kernel, grid)
-    for capability, dtype, heads, key_heads, dimension, softcap in [
-        (90, torch.bfloat16, 40, 40, 128, 0),  # LLaMA-13B
-        (80, torch.float16, 28, 4, 128, 0),  # Qwen2-7B
-        (90, torch.bfloat16, 16, 8, 256, 50),  # Gemma 2 9B
-        (90, torch.float32, 12, 12, 64, 0),  # LLaMA-68M
+    for capability, dtype, rows, shape, options in [
+        (90, torch.bfloat16, 1, (40, 40, 128, 128), {}),  # LLaMA-13B
+        (80, torch.float16, 64, (28, 4, 128, 128), {}),  # Qwen2-7B
+        (90, torch.bfloat16, 1, (16, 8, 256, 256), {"softcap": 50.0}),  # Gemma 2 9B
+        (90, torch.float32, 64, (12, 12, 64, 64), {}),  # LLaMA-68M
+        (90, torch.bfloat16, 1, (64, 8, 64, 64), {"sinks": torch.zeros(64)}),  # gpt-oss
+        (90, torch.bfloat16, 1, (16, 16, 192, 128), {}),  # DeepSeek-V2-Lite
+        (90, torch.bfloat16, 64, (8, 2, 512, 512), {}),  # Gemma 4's global layers
     ]:
         pretend_gpu(capability)
-        pages = FusedPages((1, key_heads, dimension), 1, torch.device("cpu"), dtype, 1)
-        pages.begin(Batch([0], [0], [(0, 1, 0)], [[0]]))
-        pages.attend(Layer(0, 0.1, 0, softcap), torch.zeros(1, heads + 2 * key_heads, dimension))
+        pages, layer = FusedPages(2, torch.device("cpu"), rows), Layer(0, *shape, 0.1, **options)
+        pages.begin(Batch([0] * rows, [0], [(0, rows, 0)], [[0, 1]]))
+        size = layer.query_size + layer.key_heads * (layer.key_width + layer.value_width)
+        pages.attend(layer, torch.zeros(rows, size, dtype=dtype))
     hash_on_gpu(torch.arange(152_000), torch.tensor([5]))

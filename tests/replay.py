@@ -14,26 +14,32 @@ from specfed_mpi.models.gpu import pages
 
 # These wait for the device or copy from the host, which a capture forbids.
 FORBIDDEN = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "lift_fresh")
+KERNELS = ("attend_tile", "join_splits")
 
 
 class _Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self._kernel = [], pages.attend_tile
+        self.calls = []
 
-    def _call(self, function, arguments, options):
+    def call(self, function, arguments, options):
         result = function(*arguments, **options)
         self.calls.append((function, arguments, options, result))
         return result
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         assert function.overloadpacket.__name__ not in FORBIDDEN, function
-        return self._call(function, arguments, options or {})
+        return self.call(function, arguments, options or {})
+
+
+class _TapedKernel:
+    def __init__(self, tape, kernel):
+        self._tape, self._kernel = tape, kernel
 
     def __getitem__(self, grid):
         def launch(*arguments, **options):
             with _disable_current_modes():
-                self._call(self._kernel[grid], arguments, options)
+                self._tape.call(self._kernel[grid], arguments, options)
 
         return launch
 
@@ -41,7 +47,8 @@ class _Tape(TorchDispatchMode):
 class Replayer:
     def record(self, run):
         tape = _Tape()
-        with mock.patch.object(pages, "attend_tile", tape), tape:
+        kernels = {name: _TapedKernel(tape, getattr(pages, name)) for name in KERNELS}
+        with mock.patch.multiple(pages, **kernels), tape:
             result = run()
 
         def replay():

@@ -1,5 +1,6 @@
 """Loads a runner by any route, and holds it to a reference."""
 
+import os
 import random
 
 import torch
@@ -14,12 +15,23 @@ def card_of(name):
     return LocalModel(Choice(name)).card
 
 
-def load(name, blocks=40, route=None, **options):
-    use_threads(2)  # a job in this process may have left one
-    model = LocalModel(Choice(name, **options))
-    model._route = route or model._route
+def loaded(name, mode=None, **options):
+    """The model, and its footprint."""
+    use_threads(int(os.environ.get("OMP_NUM_THREADS", 2)))  # a job may have left one
+    model = LocalModel(Choice(name, **{"device": "cpu"} | options))
+    model._mode = mode or model._mode
     model.fetch()
-    model.load()
+    return model, model.load()
+
+
+def load(name, blocks=40, mode=None, route=None, **options):
+    """route: the one that it must take. By default, it must not have stepped down."""
+    model, footprint = loaded(name, mode, **options)
+    assert model.route.name == route if route else not footprint.notes, footprint.notes
+    return runner_of(model, blocks)
+
+
+def runner_of(model, blocks=40):
     return model.runner(Vocabulary([model.card]).worker_view(0), blocks, 20)
 
 

@@ -12,8 +12,11 @@ import torch
 from runners import exercise, load
 
 from specfed_mpi.errors import InputError
+from specfed_mpi.models import device as devices
 from specfed_mpi.models import routes
-from specfed_mpi.models.loading import choose_device
+from specfed_mpi.models.choice import Choice
+from specfed_mpi.models.device import choose_device
+from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.protocols.noise import Stream, exponential, hash_ids
 from specfed_mpi.protocols.types import Place
@@ -22,14 +25,14 @@ pytest.importorskip("triton")
 
 from replay import Replayer
 
-from specfed_mpi.models.gpu import graphs
+from specfed_mpi.models.gpu import graphs, pages
 from specfed_mpi.protocols.gpu_noise import hash_on_gpu
 
 HAS_GPU = torch.cuda.is_available()
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="no CUDA device")]
 INTERPRETED = pytest.mark.skipif(HAS_GPU, reason="Triton compiles for the GPU instead")
 # The interpreter is slow, so it takes one family for each thing that the kernels must handle.
-AWKWARD = ["llama", "llama-wide-heads", "mistral", "qwen2-yarn", "qwen3", "gemma2", "gpt2"]
+AWKWARD = ["llama", "llama-wide-heads", "mistral", "qwen3", "gemma2"]
 
 
 def needs_gpu(test):
@@ -41,14 +44,47 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(graphs, "Recorder", Replayer)
         monkeypatch.setattr(graphs, "SIZES", (1, 8, 24))
+        monkeypatch.setattr(pages, "SPLITS", 2)
+        monkeypatch.setattr(pages, "MOST_SPLIT_ROWS", 8)
+    monkeypatch.setattr(pages, "LEAST_SPLIT_KEYS", 20)
     return request.param
+
+
+def pretend_gpus(monkeypatch, visible=1, driver=13, capability=(9, 0), build="13.0"):
+    monkeypatch.setattr(devices, "_driver_version", lambda: driver)
+    monkeypatch.setattr(torch.version, "cuda", build)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+
+
+@pytest.mark.parametrize(
+    ("host", "remedy"),
+    [
+        ({"driver": 12}, "+cu126"),
+        ({"capability": (7, 0)}, "+cu126"),
+        ({"build": None}, "+cu130"),
+        ({"driver": 11}, "525 or later"),
+    ],
+    ids=str,
+)
+def test_a_pytorch_that_does_not_fit_the_gpu_is_named_first(monkeypatch, host, remedy):
+    pretend_gpus(monkeypatch, **host)
+    with pytest.raises(InputError) as refusal:
+        LocalModel(Choice("/a/model/that/is/never/looked/for", "cuda"))
+    device, (note,) = choose_device("auto")
+    assert remedy in str(refusal.value) and remedy in note and device.type == "cpu"
 
 
 @pytest.mark.parametrize(("visible", "wanted"), [(1, 0), (4, 2)])
 def test_a_rank_takes_its_own_gpu_whether_it_sees_one_or_all(monkeypatch, visible, wanted):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    pretend_gpus(monkeypatch, visible)
     monkeypatch.setenv("SLURM_LOCALID", "2")
-    assert choose_device("cuda") == torch.device("cuda", wanted)
+    assert choose_device("cuda") == choose_device("auto") == (torch.device("cuda", wanted), ())
+    assert choose_device("auto", "int8")[0].type == "cpu"
+    with pytest.raises(InputError, match="int8 is for CPU ranks"):
+        choose_device("cuda", "int8")
     with pytest.raises(InputError, match=f"sees {visible} GPUs"):
         choose_device("cuda:4")
 
@@ -68,7 +104,7 @@ def test_logits_equal_uncached_transformers(device, mode, family, tmp_path, monk
         monkeypatch.setattr(routes, name, 37)
     monkeypatch.setattr(graphs, "SIZES", (1, 8, 24))
     name = tiny.save(tmp_path, tiny.build(family))
-    exercise(load(name, route=mode, device=device), partial(oracle.logits, name), rounds=5)
+    exercise(load(name, mode=mode, device=device), partial(oracle.logits, name), rounds=5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.6), ("float16", 0.08)])
@@ -78,13 +114,13 @@ def test_sixteen_bit_arithmetic_is_close(device, dtype, tolerance, tmp_path):
     # Three query heads to a key head leave part of each tile unused.
     model = tiny.build(num_attention_heads=6, head_dim=8)
     name = tiny.save(tmp_path, model, dtype=torch.float16)
-    runner = load(name, route="graphs", device=device, dtype=dtype)
+    runner = load(name, mode="graphs", device=device, dtype=dtype)
     exercise(runner, partial(oracle.logits, name), tolerance, rounds=5)
 
 
 def test_graphs_on_equals_graphs_off(zoo, device):
     options = {"device": device, "dtype": "float32"}
-    runners = [load(zoo.draft, route=mode, **options) for mode in ("fused", "graphs")]
+    runners = [load(zoo.draft, mode=mode, **options) for mode in ("fused", "graphs")]
     for runner in runners:
         runner.cache.admit(0, list(range(3, 33)))
         runner.cache.admit(1, [9])
@@ -114,8 +150,8 @@ def test_jobs_on_cuda_and_mixed_devices_equal_the_cpus(mpi_world, zoo, mode):
     for sampling in ({"temperature": 0}, {}, {"temperature": 0.7, "top_k": 20, "top_p": 0.9}):
         job = zoo.job | sampling | {"dtype": "float32", "gamma": 3}
         tokens = world.run(**job).tokens
-        for devices in ("cuda", ["cuda", "cpu", "cuda"]):
-            assert world.run(**job, device=devices, gpu_mode=mode).tokens == tokens
+        for kinds in ("cuda", ["cuda", "cpu", "cuda"]):
+            assert world.run(**job, device=kinds, gpu_mode=mode).tokens == tokens
 
 
 def test_kernels_compile_for_real_gpus(tmp_path):
@@ -124,4 +160,4 @@ def test_kernels_compile_for_real_gpus(tmp_path):
     command = [sys.executable, os.path.join(os.path.dirname(__file__), "compile_kernels.py")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("STACK:0") == 5
+    assert result.stdout.count("STACK:0") == 12

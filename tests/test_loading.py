@@ -111,18 +111,24 @@ def test_a_context_extended_by_rope_scaling(world, tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("extra", "packed_bytes"),
-    [("model.layers.0.self_attn.rotary_emb.inv_freq", 2), ("model.norm.weight", 4)],
+    ("extra", "shape"),
+    [
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", [6]),
+        ("model.norm.weight", [48]),
+        ("model.layers.0.self_attn.k_proj.weight", [24, 48]),
+    ],
 )
-def test_a_stray_float32_tensor(tmp_path, extra, packed_bytes):
-    """A buffer changes nothing. A weight is kept whole on a CPU, and follows the rest on a GPU."""
+def test_a_stray_float32_tensor(tmp_path, extra, shape):
+    """On a CPU it is kept whole and widens no larger matrix. On a GPU it follows the rest."""
     name = tiny.save(tmp_path, model := tiny.build(), dtype=torch.float16)
     tensors = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
-    save_file(tensors | {extra: torch.rand(48)}, tmp_path / "model.safetensors", {"format": "pt"})
-    local = LocalModel(Choice(name))
-    assert local.fetch().weight_bytes == packed_bytes * model.num_parameters()
+    save_file(
+        tensors | {extra: torch.rand(shape)}, tmp_path / "model.safetensors", {"format": "pt"}
+    )
+    local = LocalModel(Choice(name, "cpu"))
+    assert 2 <= local.fetch().weight_bytes / model.num_parameters() < 2.3
     exercise(load(name), lambda tokens: oracle.logits(name, tokens), rounds=2)
-    local._route = "plain"
+    local._mode = "plain"
     assert local.fetch().arithmetic == "float16"
 
 

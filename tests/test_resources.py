@@ -22,7 +22,7 @@ def machine(cpus, host="a", granted=None, limit=None):
 
 
 def share(*machines):
-    model = Footprint("", "float32", 4 * GB, 10**6, None, 0)
+    model = Footprint("", "float32", 4 * GB, None, 0, token_bytes=10**6)
     return share_out(Settings(), list(machines), [None, model, model], context=10**6)
 
 
@@ -59,7 +59,10 @@ def test_an_address_limit_bounds_the_cache():
 
 def test_logits_are_counted_and_bounded():
     def cache_bytes(size, **options):
-        model, settings = Footprint("", "float32", GB, 10**6, None, 0), Settings(**options)
+        model, settings = (
+            Footprint("", "float32", GB, None, 0, token_bytes=10**6),
+            Settings(**options),
+        )
         resources = share_out(settings, [machine([0])] * 3, [model] * 3, 10**6, size)
         return resources.blocks * BLOCK * 3 * 10**6 / 0.7, resources.batch_size
 
@@ -71,7 +74,9 @@ def test_logits_are_counted_and_bounded():
 
 def test_ranks_on_one_gpu_share_its_memory_and_take_no_turns():
     def on(*gpus):
-        models = [Footprint("", "bfloat16", 20 * GB, 10**6, gpu, 50 * GB) for gpu in gpus]
+        models = [
+            Footprint("", "bfloat16", 20 * GB, gpu, 50 * GB, token_bytes=10**6) for gpu in gpus
+        ]
         return share_out(Settings(), [machine(range(8))] * 3, [None, *models], context=10**6)
 
     shared, apart, mixed = on("a", "a"), on("a", "b"), on("a", None)
@@ -80,8 +85,30 @@ def test_ranks_on_one_gpu_share_its_memory_and_take_no_turns():
     assert mixed.blocks == apart.blocks
     assert shared.turns == mixed.turns == [[0], [1]]
     with pytest.raises(InputError, match="a GPU of a need 60"):
-        models = [Footprint("", "bfloat16", 20 * GB, 10**6, "a", 50 * GB)] * 3
+        models = [Footprint("", "bfloat16", 20 * GB, "a", 50 * GB, token_bytes=10**6)] * 3
         share_out(Settings(), [machine(range(8))] * 3, models, context=10**6)
+
+
+def test_weights_that_pass_through_the_host_must_fit_there():
+    models = [Footprint("", "bfloat16", 20 * GB, gpu, 80 * GB, 0, 40 * GB) for gpu in "ab"]
+    share_out(Settings(), [machine([0], limit=90 * GB)] * 3, [None, *models], context=100)
+    with pytest.raises(InputError, match=r"models on a need 80\.0 GB, and 57\.0 GB is free"):
+        share_out(Settings(), [machine([0], limit=60 * GB)] * 3, [None, *models], context=100)
+
+
+@pytest.mark.parametrize("token_bytes", [0, 10**5])
+def test_large_recurrent_states_bound_the_batch(token_bytes):
+    def shared(state_bytes):
+        model = Footprint("", "", 4 * GB, None, 0, token_bytes=token_bytes, state_bytes=state_bytes)
+        resources = share_out(Settings(), [machine([0])] * 3, [None, model, model], context=10**6)
+        states = resources.states + 2 * resources.batch_size
+        assert 2 * (states * state_bytes + resources.blocks * BLOCK * token_bytes) < 0.7 * 92 * GB
+        assert resources.states >= 3 * resources.batch_size
+        return resources.batch_size
+
+    assert 1 <= shared(GB) < 8 < shared(10**6) == 32
+    with pytest.raises(InputError, match="GB is free"):
+        shared(10 * GB)
 
 
 @pytest.mark.parametrize(("floor", "slope"), [(0.02, 0.0001), (0.5, 0.2)])

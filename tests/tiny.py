@@ -133,10 +133,14 @@ def build(family="llama", seed=0, nudge=0, **overrides):
         options = {"text_config": options, "vision_config": vision, "mm_tokens_per_image": 4}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **options))
+    return nudge_weights(model, nudge)
+
+
+@torch.no_grad()
+def nudge_weights(model, nudge):
     torch.manual_seed(1000 + nudge)
-    with torch.no_grad():
-        for parameter in model.parameters():  # biases and norms start out trivial
-            parameter += 0.03 * torch.randn_like(parameter)
+    for parameter in model.parameters():  # biases and norms start out trivial
+        parameter += 0.03 * torch.randn_like(parameter)
     return model.eval()
 
 

@@ -1,122 +1,181 @@
-"""Attention over the paged cache, plugged into transformers' own model classes."""
+"""Attention over the paged cache: what a layer asks for, and a way in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch.nn import functional
-from transformers import AttentionInterface
 
-from specfed_mpi.models.batch import Batch, Inputs
+from specfed_mpi.jit import helper
+from specfed_mpi.models.batch import Batch, Indices, Inputs
 from specfed_mpi.models.cache import BLOCK
 
-ATTENTION_NAME = "specfed_paged"
+UNLIMITED = 2**30  # tokens
+MOST_GATHERED = 2**15  # tokens of history that are copied out of the cache at once
+_FREE_SCORES = 2**18  # of padding, which cost a GPU less than another launch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layer:
-    index: int
+    store: int  # whose keys and values it reads
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
     scaling: float
-    window: int = 0  # 0: the whole context
+    window: int = UNLIMITED
+    chunk: int = UNLIMITED
     softcap: float = 0.0
+    sinks: torch.Tensor | None = None  # [heads] in float32: a score that belongs to no token
+    writes: bool = True  # False if an earlier layer fills its store
+
+    @property
+    def query_size(self) -> int:
+        return self.heads * self.key_width
+
+
+@helper
+def first_visible(positions: Any, window: int, chunk: int) -> Any:
+    return np.maximum(positions + 1 - window, positions - positions % chunk)
 
 
 class Pages(Protocol):
-    """Every layer's keys and values, by block."""
+    """Keys and values by block. A store is allocated when a layer first writes to it."""
+
+    @property
+    def token_bytes(self) -> int: ...
 
     def begin(self, batch: Batch) -> Inputs: ...
 
     def attend(self, layer: Layer, states: torch.Tensor) -> torch.Tensor:
-        """Stores the new keys and values, then attends. Returns [rows, query heads, dimension].
+        """Stores the new keys and values, then attends. Returns [rows, heads, value width].
 
-        states [rows, query heads, then key heads, then value heads, dimension]
+        states [rows, size]: each head's query, then the keys and the values if the layer writes.
         """
 
 
-def _paged_attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    *,
-    pages: Pages,
-    on_layer: Callable[[], None],
-    scaling: float,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    on_layer()
-    layer_types = getattr(module.config, "layer_types", None)
-    if layer_types and layer_types[module.layer_idx] == "sliding_attention":
-        sliding_window = module.config.sliding_window  # some models state it only there
-    layer = Layer(module.layer_idx, scaling, sliding_window or 0, softcap or 0.0)
-    states = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
-    return pages.attend(layer, states)[None], None
+class Pools:
+    """For each store, a tensor with one row per slot."""
 
+    def __init__(self, blocks: int, device: torch.device) -> None:
+        self._size, self.device = blocks * BLOCK, device
+        self._pools: dict[int, torch.Tensor] = {}
 
-AttentionInterface.register(ATTENTION_NAME, _paged_attention)
+    @property
+    def token_bytes(self) -> int:
+        return sum(pool[0].nbytes for pool in self._pools.values())
 
+    def on_device(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
 
-class TorchPages:
-    """Plain PyTorch, for any device and number type."""
+    def plan_copies(self, batch: Batch) -> None:
+        self._copies = self.on_device(batch.copied_slots) if batch.copies else None
 
-    def __init__(
-        self, shape: tuple[int, int, int], blocks: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        layers, heads, dimension = shape
-        # [layers, slots, key heads and then value heads, dimension]
-        self._pool = torch.empty(
-            (layers, blocks * BLOCK, 2 * heads, dimension), device=device, dtype=dtype
-        )
-
-    def begin(self, batch: Batch) -> Inputs:
-        device = self._pool.device
-        self._plan_writes(torch.from_numpy(batch.slots).to(device), batch)
-        self._segments, table = batch.segments, torch.from_numpy(batch.table).to(device)
-        self._history = (table[:, :, None] * BLOCK + torch.arange(BLOCK, device=device)).flatten(1)
-        return batch.inputs(device)
-
-    def _plan_writes(self, slots: torch.Tensor, batch: Batch) -> None:
-        self._slots, self._copies = slots, None
-        if batch.copies:
-            self._copies = torch.from_numpy(batch.copied_slots).to(slots.device)
-
-    def attend(self, layer: Layer, states: torch.Tensor) -> torch.Tensor:
-        pool = self._pool[layer.index]
-        states = states.to(pool.dtype)
-        pool.index_copy_(0, self._slots, states[:, -pool.shape[1] :])
+    def write(self, store: int, slots: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+        """Then makes the batch's copies, and returns the pool."""
+        if store not in self._pools:
+            self._pools[store] = entries.new_empty((self._size, entries.shape[1]))
+        pool = self._pools[store].index_copy_(0, slots, entries)
         if self._copies is not None:
             pool.index_copy_(0, self._copies[0], pool[self._copies[1]])
-        return self._read(layer, states, pool)
+        return pool
+
+
+def slots_at(table: Indices, positions: Indices) -> Indices:
+    """table [segments, blocks]; positions [segments, any]"""
+    return np.take_along_axis(table, positions // BLOCK, 1) * BLOCK + positions % BLOCK
+
+
+class _Group(NamedTuple):
+    """Segments of a like size. Each is padded by repeating its last row and its last slot."""
+
+    rows: torch.Tensor  # [segments, rows]
+    slots: torch.Tensor  # [segments, length]
+    visible: torch.Tensor  # [segments, 1, heads per key head * rows, length]
+
+
+def _alike(counts: Indices, lengths: Indices) -> Iterator[list[int]]:
+    """Groups in which padding at most doubles the work."""
+    members: list[int] = []
+    scores = most_rows = longest = 0
+    for segment in np.lexsort((lengths, np.log2(counts) // 3)).tolist():
+        rows, length = int(counts[segment]), int(lengths[segment])
+        gathered = (len(members) + 1) * max(longest, length)
+        is_wasteful = gathered * max(most_rows, rows) > 2 * (scores + rows * length) + _FREE_SCORES
+        if members and (is_wasteful or gathered > MOST_GATHERED):
+            yield members
+            members, scores, most_rows, longest = [], 0, 0, 0
+        members.append(segment)
+        scores += rows * length
+        most_rows, longest = max(most_rows, rows), max(longest, length)
+    yield members
+
+
+class TorchPages(Pools):
+    """For any device and number type. A layer takes a few operations for the whole batch."""
+
+    def begin(self, batch: Batch) -> Inputs:
+        self.plan_copies(batch)
+        self._batch, self._slots = batch, self.on_device(batch.slots)
+        self._groups: dict[tuple[int, int, int], list[_Group]] = {}
+        return batch.inputs(self.device)
+
+    def attend(self, layer: Layer, states: torch.Tensor) -> torch.Tensor:
+        if layer.writes:
+            self.write(layer.store, self._slots, states[:, layer.query_size :])
+        return self._read(layer, states, self._pools[layer.store])
+
+    def _plan(self, layer: Layer) -> Iterator[_Group]:
+        segments = np.array(self._batch.segments, np.int64)
+        (_, counts, starts), limits = segments.T, (layer.window, layer.chunk)
+        for members in _alike(counts, starts + counts - first_visible(starts, *limits)):
+            first_row, count, start = segments[members].T[:, :, None]
+            steps = np.minimum(np.arange(count.max()), count - 1)
+            begin = first_visible(start, *limits)
+            at = begin + np.arange((start + count - begin).max())
+            slots = slots_at(self._batch.table[members], np.minimum(at, start + count - 1))
+            last = np.tile(start + steps, layer.heads // layer.key_heads)[:, None, :, None]
+            keys = self.on_device(at)[:, None, None]
+            visible = keys >= self.on_device(first_visible(last, *limits))
+            visible &= keys <= self.on_device(last)
+            yield _Group(self.on_device(first_row + steps), self.on_device(slots), visible)
 
     def _read(self, layer: Layer, states: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
-        outputs, queries = [], states[:, : -pool.shape[1]]
-        for history, (row, rows, start) in zip(self._history, self._segments, strict=True):
-            keys, values = pool[history[: start + rows]].transpose(0, 1).chunk(2)
-            outputs.append(_attend(layer, queries[row : row + rows], keys, values))
-        return torch.cat(outputs)
+        kind = layer.window, layer.chunk, layer.heads // layer.key_heads
+        if kind not in self._groups:
+            self._groups[kind] = list(self._plan(layer))
+        by_head, key_size = (layer.key_heads, -1), layer.key_heads * layer.key_width
+        queries = states[:, : layer.query_size].unflatten(1, (*by_head, layer.key_width))
+        out = states.new_empty((*queries.shape[:-1], layer.value_width))
+        for rows, slots, visible in self._groups[kind]:
+            history = functional.embedding(slots, pool).tensor_split([key_size], dim=2)
+            keys, values = (part.unflatten(2, by_head).transpose(1, 2) for part in history)
+            # Heads that share a key become extra rows, so that no key is copied per head.
+            query = queries[rows].permute(0, 2, 3, 1, 4).flatten(2, 3)
+            mixed = _attend(layer, query, keys, values, visible)
+            out[rows] = mixed.unflatten(2, (-1, rows.shape[1])).permute(0, 3, 1, 2, 4)
+        return out.flatten(1, 2)
 
 
 def _attend(
-    layer: Layer, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+    layer: Layer,
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor,
 ) -> torch.Tensor:
-    """query [rows, heads, dimension] ends the sequence; keys [key heads, length, dimension]"""
-    (rows, heads, dimension), (key_heads, length, _) = query.shape, keys.shape
-    group = heads // key_heads
-    # Heads that share a key become extra rows, so that no key is copied per head.
-    query = query.transpose(0, 1).reshape(key_heads, group * rows, dimension)
-    positions = torch.arange(length, device=query.device)
-    distance = positions[-rows:].repeat(group)[:, None] - positions
-    visible = (distance >= 0) & (distance < (layer.window or length))
-    if layer.softcap:
-        scores = (query @ keys.mT * (layer.scaling / layer.softcap)).tanh() * layer.softcap
-        shares = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32)
-        output = shares.to(values.dtype) @ values
-    else:
-        output = functional.scaled_dot_product_attention(
-            query[None], keys[None], values[None], visible, scale=layer.scaling
+    """Each is [segments, key heads, rows or length, width]."""
+    if not layer.softcap and layer.sinks is None:
+        return functional.scaled_dot_product_attention(
+            query, keys, values, visible, scale=layer.scaling
         )
-    return output.reshape(heads, rows, dimension).transpose(0, 1)
+    scores = (query @ keys.mT).float().mul_(layer.scaling)
+    if layer.softcap:
+        scores.div_(layer.softcap).tanh_().mul_(layer.softcap)
+    total = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1, keepdim=True)
+    if layer.sinks is not None:
+        sinks = layer.sinks.repeat_interleave(query.shape[2] * layer.key_heads // layer.heads)
+        total = total.logaddexp(sinks.view(layer.key_heads, -1, 1))
+    return scores.sub_(total).exp_().to(values.dtype) @ values

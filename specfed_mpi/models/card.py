@@ -6,19 +6,15 @@ from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.checkpoint import adapter_head_size
 from specfed_mpi.models.files import ModelFiles, reading
 
-# Each is tested against uncached transformers logits. Anything else is refused, because a model
-# that mixes tokens outside the attention function would run without error and be wrong.
-MODEL_TYPES = (
-    "gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral",
-    "mixtral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
-)  # fmt: skip
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_UNSTATED_CONTEXT = 2**20  # for recurrent models, and those that only weigh distances
 _MARKER = "Qz7Answer"
 
 
@@ -29,13 +25,13 @@ class Card:
     end_tokens: frozenset[int]
     context: int
     head_size: int
-    cache_shape: tuple[int, int, int]  # layers, key-value heads, head dimension
     generation_config: dict[str, Any]
     warnings: tuple[str, ...]
 
 
 def _stated_context(config: Any) -> int:
-    context = int(config.max_position_embeddings)
+    stated = (getattr(config, name, None) or 0 for name in _CONTEXT_NAMES)
+    context = next((int(tokens) for tokens in stated if tokens > 0), _UNSTATED_CONTEXT)
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):
         if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
@@ -49,13 +45,13 @@ def _scaled_context(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") not in ("yarn", "linear") or not rope.get("factor"):
         return 0
-    original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    original = rope.get("original_max_position_embeddings") or _stated_context(config)
     return int(original * rope["factor"])
 
 
 def _stated_end_tokens(generation_config: dict[str, Any], config: Any) -> frozenset[int]:
     stated = generation_config.get("eos_token_id")
-    stated = config.eos_token_id if stated is None else stated
+    stated = getattr(config, "eos_token_id", None) if stated is None else stated
     return frozenset(stated if isinstance(stated, list) else [] if stated is None else [stated])
 
 
@@ -79,61 +75,36 @@ def _load_tokenizer(model: str, files: ModelFiles) -> tuple[Any, tuple[str, ...]
     """With transformers' warnings, which here say that it may split text wrongly."""
     names = ("tokenizer.json", "tokenizer.model", "vocab.json")
     folder = files.holder_of(*names)
-    if not any((folder / name).exists() for name in names):
+    if not files.root.gguf and not any((folder / name).exists() for name in names):
         raise InputError(f"{model} has no tokenizer. Save it there with save_pretrained.")
+    options = files.root.options if folder == files.root.folder else {}
     logger, heard = transformers_logging.get_logger("transformers"), BufferingHandler(10**6)
     level, handlers = logger.level, logger.handlers
     logger.setLevel(logging.WARNING)
     logger.handlers = [heard]
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     finally:
         logger.setLevel(level)
         logger.handlers = handlers
     return tokenizer, tuple(record.getMessage() for record in heard.buffer)
 
 
-def _load_config(model: str, files: ModelFiles) -> Any:
-    stated = json.loads((files.root.folder / "config.json").read_bytes())
-    if stated.get("model_type") not in MODEL_TYPES:
-        raise InputError(
-            f"{model} has the architecture '{stated.get('model_type')}', which is not "
-            "supported. The runner must roll a model's state back, which rules out recurrent "
-            "and hybrid models, and it runs no remote code. "
-            f"Use one of: {', '.join(MODEL_TYPES)}."
-        )
-    if stated.get("quantization_config"):
-        raise InputError(f"{model} is quantised. Use its 16-bit or 32-bit checkpoint.")
-    config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=False)
-    config = config.get_text_config()
-    if getattr(config, "use_bidirectional_attention", False):
-        raise InputError(f"{model} attends in both directions, so it cannot generate text.")
-    return config
-
-
 def describe(
-    model: str, files: ModelFiles, allow_pickle: bool = False, format_version: int | None = None
+    model: str, files: ModelFiles, config: Any, allow_pickle: bool, format_version: int | None
 ) -> Card:
     """format_version: of the run that is being resumed."""
     with reading(model, "configuration"):
-        config = _load_config(model, files)
+        config = config.get_text_config(decoder=True)
         path = files.holder_of("generation_config.json") / "generation_config.json"
         generation_config = json.loads(path.read_bytes()) if path.exists() else {}
         ends = _stated_end_tokens(generation_config, config)
         head_size = (files.base and adapter_head_size(files, allow_pickle)) or config.vocab_size
     with reading(model, "tokenizer"):
         tokenizer, warnings = _load_tokenizer(model, files)
-    heads = config.num_attention_heads
-    cache_shape = (
-        config.num_hidden_layers,
-        getattr(config, "num_key_value_heads", None) or heads,
-        getattr(config, "head_dim", None) or config.hidden_size // heads,
-    )
     context = _stated_context(config)
     if format_version != 1:  # such a run began with the stated values alone
         implied = tokenizer.eos_token_id, _end_of_turn(tokenizer)
         ends |= {token for token in implied if token is not None}
         context = max(context, _scaled_context(config))
-    return Card(
-        model, tokenizer, ends, context, head_size, cache_shape, generation_config, warnings
-    )
+    return Card(model, tokenizer, ends, context, head_size, generation_config, warnings)

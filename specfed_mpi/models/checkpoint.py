@@ -1,26 +1,46 @@
 """What a model's weight files hold, read from their headers."""
 
+import copy
 import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.modeling_utils import load_state_dict
 
+from specfed_mpi.models.architecture import auto_class
 from specfed_mpi.models.files import ModelFiles, reading
+from specfed_mpi.models.quantised import stated_scheme
 
 _WHOLE_TABLE = re.compile(r"\b(embed_tokens|embed_in|embed_out|wte|lm_head)\.(?!lora)[\w.]*weight$")
 
 
 @dataclass(frozen=True)
+class Storage:
+    """The types in which a model's weights are held."""
+
+    dtype: torch.dtype
+    narrow_dtype: torch.dtype | None = None
+    narrow_above: int = 0  # elements of a matrix; -1 is every weight
+
+    def dtype_of(self, weight: torch.Tensor) -> torch.dtype:
+        size = weight.numel() if weight.ndim > 1 else 0
+        return self.narrow_dtype if self.narrow_dtype and size > self.narrow_above else self.dtype
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     revision: str
-    parameters: int
+    weights: list[torch.Tensor]  # empty, in the shapes that they have once they are read
     size: int  # bytes
-    lossless_dtype: torch.dtype  # holds every weight as it is
     main_dtype: torch.dtype  # of most weights
+    lossless: Storage  # float32, but for matrices that the files hold in 16 bits
     is_pickled: bool
+
+    def bytes_in(self, storage: Storage) -> int:
+        return sum(weight.numel() * storage.dtype_of(weight).itemsize for weight in self.weights)
 
 
 def _headers(paths: list[Path]) -> dict[str, torch.Tensor]:
@@ -29,8 +49,8 @@ def _headers(paths: list[Path]) -> dict[str, torch.Tensor]:
 
 def _is_weight(name: str, tensor: torch.Tensor) -> bool:
     """Older checkpoints also carry rotary frequencies and masks, which transformers ignores."""
-    is_bias = name.endswith("bias") and tensor.ndim == 1
-    return tensor.is_floating_point() and (is_bias or name.endswith(("weight", "_proj")))
+    is_mask = name.endswith("bias") and tensor.ndim in (0, 4)
+    return tensor.is_floating_point() and not is_mask and not name.endswith("inv_freq")
 
 
 def adapter_head_size(files: ModelFiles, allow_pickle: bool) -> int | None:
@@ -39,20 +59,28 @@ def adapter_head_size(files: ModelFiles, allow_pickle: bool) -> int | None:
     return max((len(t) for name, t in tensors.items() if _WHOLE_TABLE.search(name)), default=None)
 
 
-def fetch(files: ModelFiles, allow_pickle: bool) -> Checkpoint:
+def _expanded_weights(config: Any) -> list[torch.Tensor]:
+    with torch.device("meta"):
+        return list(auto_class(config).from_config(copy.deepcopy(config)).parameters())
+
+
+def fetch(files: ModelFiles, config: Any, allow_pickle: bool) -> Checkpoint:
     """Downloads the weights. The files decide the type, since a config's can be too narrow."""
     with reading(files.name, "weights"):
         paths = files.root.fetch_weights(allow_pickle)
         revision = files.root.revision(paths)
+        headers = {} if files.root.gguf else _headers(paths)
+        weights = [tensor for name, tensor in headers.items() if _is_weight(name, tensor)]
         counts = Counter[torch.dtype]()
-        for name, tensor in _headers(paths).items():
-            if _is_weight(name, tensor):
-                counts[tensor.dtype] += tensor.numel()
-        main = max(counts, key=counts.__getitem__)
+        for weight in weights:
+            counts[weight.dtype] += weight.numel() * (weight.itemsize > 1)
+        main = torch.bfloat16 if files.root.gguf else max(counts, key=counts.__getitem__)
+        main = main if main.itemsize == 2 and not files.base else torch.float32
+        odd = (weight.numel() for weight in weights if weight.dtype != main and weight.ndim > 1)
+        lossless = Storage(torch.float32, main, max(odd, default=0))
+        if files.root.gguf or stated_scheme(config):
+            weights, lossless = _expanded_weights(config), Storage(torch.float32)
         if files.base:
             revision += "+" + files.revision(files.fetch_weights(allow_pickle))
-    # Merging an adapter in 16 bits would round most of it away.
-    main = main if main in (torch.float16, torch.bfloat16) and not files.base else torch.float32
-    lossless = main if len(counts) == 1 else torch.float32
     size = sum(path.stat().st_size for path in paths)
-    return Checkpoint(revision, counts.total(), size, lossless, main, paths[0].suffix == ".bin")
+    return Checkpoint(revision, weights, size, main, lossless, paths[0].suffix == ".bin")

@@ -46,6 +46,12 @@ class ModelFiles:
     folder: Path
     commit: str | None  # None for a local folder
     base: "ModelFiles | None" = None  # what a PEFT adapter applies to
+    gguf: str | None = None  # the one file that holds all of such a model
+
+    @property
+    def options(self) -> dict[str, str]:
+        """For transformers' `from_pretrained`, beside the folder."""
+        return {"gguf_file": self.gguf} if self.gguf else {}
 
     @property
     def root(self) -> "ModelFiles":
@@ -74,6 +80,8 @@ class ModelFiles:
 
     def fetch_weights(self, allow_pickle: bool) -> list[Path]:
         """The hub's file locks make ranks that share a cache download each file once."""
+        if self.gguf:
+            return [self.folder / self.gguf]
         safe, pickled = ("adapter_model",) * 2 if self.base else ("model", "pytorch_model")
         may_unpickle = allow_pickle or not self.commit
         paths = self._checkpoint(f"{safe}.safetensors")
@@ -89,6 +97,7 @@ class ModelFiles:
         if self.commit:
             return self.commit
         small = {path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)}
+        small = set() if self.gguf else small
         digest = xxhash.xxh3_128()
         for path in sorted(filter(Path.is_file, {*small, *weights})):
             with path.open("rb") as file:
@@ -101,34 +110,51 @@ def _offline_hint() -> str:
     return hint if is_offline_mode() else ""
 
 
+def _from_hub(model: str, name: str, revision: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns))
+    except Exception as error:
+        raise InputError(
+            f"'{model}' is not a folder, and the hub did not supply it ({cause_of(error)}). "
+            f"Check the spelling; a private or gated model needs 'hf auth login'."
+            f"{_offline_hint()}"
+        ) from None
+
+
 def locate(model: str, recorded: str = "") -> ModelFiles:
     """`model` is a folder, NAME or NAME@REVISION. Only small files are downloaded.
 
+    FILE.gguf may follow the folder or the name. It holds the configuration, so it comes at once.
     recorded: the revision that a run began with; for an adapter, its base's, a +, and its own.
     """
-    name, folder, commit = model, Path(model).expanduser(), None
+    name, folder, commit, gguf = model, Path(model).expanduser(), None, None
     base_recorded, _, recorded = recorded.rpartition("+")
+    if folder.is_file() and folder.suffix == ".gguf":
+        return ModelFiles(name, folder.parent, None, gguf=folder.name)
     if not folder.is_dir():
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise InputError(f"The model folder {model} does not exist.")
         name, _, revision = model.partition("@")
+        if name.endswith(".gguf") and name.count("/") > 1:
+            owner, repository, gguf = name.split("/", 2)
+            name = f"{owner}/{repository}"
+        if model.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise InputError(f"The model {'file' if gguf else 'folder'} {model} does not exist.")
         if recorded and not recorded.startswith(_CONTENT):
             revision = recorded
-        try:
-            patterns = [*_SMALL_FILES, _NAMED_TEMPLATES]
-            found = snapshot_download(name, revision=revision or None, allow_patterns=patterns)
-        except Exception as error:
-            raise InputError(
-                f"'{model}' is not a folder, and the hub did not supply it ({cause_of(error)}). "
-                f"Check the spelling; a private or gated model needs 'hf auth login'."
-                f"{_offline_hint()}"
-            ) from None
-        folder = Path(found)
+        folder = _from_hub(
+            model, name, revision, [gguf] if gguf else [*_SMALL_FILES, _NAMED_TEMPLATES]
+        )
         commit = folder.name
+    if gguf:
+        if not (folder / gguf).exists():
+            raise InputError(f"{name} has no {gguf}.{_offline_hint()}")
+        return ModelFiles(name, folder, commit, gguf=gguf)
     if (folder / "adapter_config.json").exists():
         return ModelFiles(name, folder, commit, _locate_base(model, folder, base_recorded))
     if not (folder / "config.json").exists():
-        raise InputError(f"{model} has no config.json, so it is not a transformers model.")
+        raise InputError(
+            f"{model} has no config.json, so it is not a transformers model. "
+            f"For a GGUF model, name the file: {name}/FILE.gguf."
+        )
     return ModelFiles(name, folder, commit)
 
 

@@ -1,30 +1,31 @@
 """One rank's model, from its name to a Runner."""
 
-import os
-import warnings
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numba
 import torch
-from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models import routes
-from specfed_mpi.models.attention import ATTENTION_NAME
+from specfed_mpi.models import quantised, routes
+from specfed_mpi.models.architecture import read_config
 from specfed_mpi.models.card import describe
-from specfed_mpi.models.checkpoint import fetch
+from specfed_mpi.models.checkpoint import Storage, fetch
 from specfed_mpi.models.choice import Choice
-from specfed_mpi.models.cpu.matmul import Packing
-from specfed_mpi.models.cpu.tile import PANEL
+from specfed_mpi.models.cpu.weights import WrongProduct, stand_in
+from specfed_mpi.models.device import choose_device, choose_mode, prepare_gpu
 from specfed_mpi.models.files import locate, reading
-from specfed_mpi.models.runner import Feed, Runner
+from specfed_mpi.models.forward import CacheBytes, Transformer
+from specfed_mpi.models.proof import Proof
+from specfed_mpi.models.runner import Runner
 from specfed_mpi.models.vocabulary import ModelView
+from specfed_mpi.models.weights import read_model
 from specfed_mpi.system.resources import logit_limits
 
-_LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_INT8_BYTES = 17 / 16  # of a weight, with its share of a scale
 
 
 @dataclass(frozen=True)
@@ -35,21 +36,11 @@ class Footprint:
     gpu: str | None  # its unique id
     gpu_free_bytes: int
     mapped_bytes: int = 0  # of address space that the files take while they are read
+    staged_bytes: int = 0  # of the host's memory, that it takes only while the weights are read
     # Known once it is loaded.
     token_bytes: int = 0  # of cache
     state_bytes: int = 0  # of one state of all recurrent layers
     notes: tuple[str, ...] = ()
-
-
-def choose_device(name: str) -> torch.device:
-    if name in ("auto", "cpu"):
-        return torch.device("cpu")
-    visible = torch.cuda.device_count()
-    local_rank = next((int(os.environ[v]) for v in _LOCAL_RANK_VARIABLES if v in os.environ), 0)
-    index = int(name.partition(":")[2] or local_rank % max(visible, 1))
-    if index >= visible:
-        raise InputError(f"--device {name}: this rank sees {visible} GPUs. Use --device cpu.")
-    return torch.device("cuda", index)
 
 
 def use_threads(count: int) -> None:
@@ -58,111 +49,119 @@ def use_threads(count: int) -> None:
 
 
 class LocalModel:
-    """Loads in three steps, so that the server can check each before the next costs anything."""
+    """Loads in steps, so that the server can check each before the next costs anything."""
 
     def __init__(self, choice: Choice) -> None:
         logging.disable_progress_bar()
-        self.device, self._dtype_name = choose_device(choice.device), choice.dtype
-        self._route = routes.choose_route(self.device, choice.dtype, choice.gpu_mode)
-        self._allow_pickle = choice.allow_pickle
+        self.device, self._notes = choose_device(choice.device, choice.dtype)
+        self._choice, self._mode = choice, choose_mode(self.device, choice)
         with reading(choice.name, "configuration"):
-            self._files = locate(choice.name, choice.revision)
-        self.card = describe(choice.name, self._files, choice.allow_pickle, choice.format_version)
+            self._files = files = locate(choice.name, choice.revision)
+            self._config = read_config(choice.name, files.root)
+        options = choice.allow_pickle, choice.format_version
+        self.card = describe(choice.name, files, self._config, *options)
 
     def fetch(self) -> Footprint:
-        self._checkpoint = checkpoint = fetch(self._files, self._allow_pickle)
-        widens = self._route == "packed" and self._dtype_name in ("auto", "float32")
-        if widens:
-            self._dtype = checkpoint.lossless_dtype
-        elif self._dtype_name == "auto":
-            self._dtype = checkpoint.main_dtype
+        self._checkpoint = checkpoint = fetch(self._files, self._config, self._choice.allow_pickle)
+        arithmetic = self._choice.dtype
+        if arithmetic == "auto":
+            dtype = torch.float32 if self._mode == "packed" else checkpoint.main_dtype
+            arithmetic = str(dtype).removeprefix("torch.")
+        self._scheme = quantised.stated_scheme(self._config)
+        if self._mode == "packed" and arithmetic != "bfloat16":
+            self._storage = checkpoint.lossless
+        elif self._mode == "packed" and not self._scheme:
+            self._storage = Storage(torch.float32, torch.bfloat16, -1)
         else:
-            self._dtype = getattr(torch, self._dtype_name)
-        layers, heads, dimension = self.card.cache_shape
-        head_bytes = 2 * dimension * self._dtype.itemsize
-        if self._route == "packed":
-            head_bytes = 4 * (dimension + -(-dimension // PANEL) * PANEL)
-        gpu, free = None, 0
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)  # Triton and graphs use the current one
-            gpu = str(torch.cuda.get_device_properties(self.device).uuid)
-            free = torch.cuda.mem_get_info(self.device)[0]
-        weight_bytes = checkpoint.parameters * self._dtype.itemsize
-        arithmetic = "float32" if widens else str(self._dtype).removeprefix("torch.")
-        self._token_bytes = layers * heads * head_bytes
-        self._footprint = Footprint(
-            checkpoint.revision, arithmetic, weight_bytes, gpu, free, checkpoint.size
-        )
+            self._storage = Storage(getattr(torch, arithmetic))
+        gpu, free = prepare_gpu(self.device) if self.device.type == "cuda" else (None, 0)
+        weight_bytes, staged_bytes = self._sizes(arithmetic, bool(gpu))
+        sizes = weight_bytes, gpu, free, checkpoint.size, staged_bytes
+        self._footprint = Footprint(checkpoint.revision, arithmetic, *sizes)
         return self._footprint
+
+    def _sizes(self, arithmetic: str, is_gpu: bool) -> tuple[int, int]:
+        """Bytes of the weights, and of the host's memory beyond those while they are read."""
+        checkpoint, files = self._checkpoint, self._files
+        held = read = checkpoint.bytes_in(self._storage)
+        if self._scheme and not quantised.is_expanded(self._scheme, is_gpu):
+            held = read = checkpoint.size
+        if arithmetic == "int8":
+            held = int(_INT8_BYTES * sum(weight.numel() for weight in checkpoint.weights))
+        if files.base:
+            read = checkpoint.bytes_in(Storage(torch.float32))
+        elif not files.gguf and (is_gpu or not self._scheme):  # mapped, and taken one at a time
+            return held, is_gpu * 2 * max(weight.nbytes for weight in checkpoint.weights)
+        return held, read if is_gpu else max(read - held, 0)
 
     def load(
         self, on_layer: Callable[[], None] = lambda: None, quantise: bool = False
     ) -> Footprint:
-        self._loaded = self._read_weights(), on_layer, quantise
-        return replace(self._footprint, token_bytes=self._token_bytes)
+        """Reads the weights, and finds the fastest route that gives transformers' own logits."""
+        failures: dict[str, str] = {}
+        try:
+            proved = self._prove(on_layer, quantise, failures)
+        except WrongProduct as error:
+            if self._footprint.arithmetic == "int8":
+                raise InputError(f"--dtype int8 is wrong on this processor: {error}.") from None
+            proved, failures = None, {"packed": str(error)}
+        if "packed" in failures:
+            gc.collect()  # the weights are spent, and go before they are read again
+            self._mode = "plain"
+            self._storage = Storage(getattr(torch, self._footprint.arithmetic))
+            self._footprint = replace(
+                self._footprint, weight_bytes=self._checkpoint.bytes_in(self._storage)
+            )
+            proved = self._prove(on_layer, quantise, failures)
+        if not proved:
+            raise InputError(
+                f"{self.card.name} does not run as a text decoder, whose logits depend on the "
+                f"earlier tokens alone. Even with no cache, {failures['uncached']}."
+            )
+        self.route, (token_bytes, state_bytes) = proved
+        notes = self._notes
+        if failures:
+            name, reason = next(iter(failures.items()))
+            notes += (
+                f"{self.card.name} takes the slower route '{self.route.name}', since '{name}' "
+                f"failed its check: {reason}.",
+            )
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # for the ranks that share this GPU
+        return replace(
+            self._footprint, token_bytes=token_bytes, state_bytes=state_bytes, notes=notes
+        )
+
+    def _prove(
+        self, on_layer: Callable[[], None], quantise: bool, failures: dict[str, str]
+    ) -> tuple[routes.Route, CacheBytes] | None:
+        card, arithmetic = self.card, self._footprint.arithmetic
+        source = self._config, self._files, self._checkpoint, self._storage, self.device
+        model, mode = read_model(card, *source), self._mode
+        is_quantised = quantised.has_quantised_layers(model)
+        if is_quantised and arithmetic == "int8":
+            raise InputError(
+                f"{card.name} has quantised layers of its own. Leave out --dtype int8."
+            )
+        if is_quantised and mode == "packed" and arithmetic != "float32":
+            mode = "plain"
+        quantise = mode == "packed" and (quantise or arithmetic == "int8")
+        if mode == "packed" and not is_quantised:
+            stand_in(model, quantise, round_inputs=arithmetic == "bfloat16")
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                module.register_forward_pre_hook(lambda *_: on_layer())
+        transformer = Transformer(model, self.device)
+        rounds = quantise or is_quantised or arithmetic != "float32"
+        proof = Proof(transformer, card.tokenizer, card.head_size, rounds)
+        ways = routes.Routes(transformer, mode, card.context, is_quantised, on_layer)
+        return routes.first_proved(ways, proof, failures)
 
     def runner(self, view: ModelView, blocks: int, states: int) -> Runner:
-        model, on_layer, quantise = self._loaded
-        ways = routes.Routes(model, self.card.cache_shape, blocks, on_layer)
-        if self._route == "packed":
-            forward = ways.packed(Packing(quantise, round_inputs=self._dtype_name == "bfloat16"))
-        elif self._route == "plain":
-            forward = ways.plain(self.device, self._dtype)
-        else:
-            forward = ways.fused(self.device, self._dtype, with_graphs=self._route == "graphs")
+        is_gpu = self.device.type == "cuda"
+        most_rows = routes.GPU_ROWS if is_gpu else routes.CPU_ROWS
+        most_wanted = max(logit_limits(is_gpu).one_pass // (4 * self.card.head_size), 1)
+        forward = self.route.build(blocks, most_rows)
         select = view.selector(self.card.head_size, self.device)
-        most_rows = routes.CPU_ROWS if self.device.type == "cpu" else routes.GPU_ROWS
-        limits = (
-            most_rows,
-            max(logit_limits(self.device.type == "cuda").one_pass // (4 * self.card.head_size), 1),
-        )
-        trial, runner = (Runner(lambda b: select(forward(b)), blocks, *limits) for _ in range(2))
-        # A first pass compiles kernels, which must not count against the time-out or the rounds.
-        trial.cache.admit(0, [0])
-        trial.logits([Feed(0, (), 1)])
-        return runner
-
-    def _read_weights(self) -> Any:
-        files = self._files
-        with reading(self.card.name, "weights"), warnings.catch_warnings(action="ignore"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                files.root.folder,
-                dtype=torch.float32 if files.base else self._dtype,
-                attn_implementation=ATTENTION_NAME,
-                use_safetensors=not self._checkpoint.is_pickled,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-            model, report = loaded
-            if missing := sorted(report["missing_keys"]):  # transformers fills these at random
-                raise InputError(
-                    f"The checkpoint of {self.card.name} lacks {missing[0]} ({len(missing)} "
-                    "weights are missing). Save it again as a causal language model."
-                )
-            if files.base:
-                if self.card.head_size != len(model.get_input_embeddings().weight):
-                    model.resize_token_embeddings(self.card.head_size, mean_resizing=False)
-                model = _merge_adapter(model, str(files.folder), self._dtype)
-        return model.eval().requires_grad_(False)
-
-
-def _merge_adapter(model: Any, folder: str, dtype: torch.dtype) -> Any:
-    from peft import PeftConfig, PeftModel
-
-    head = model.get_output_embeddings()
-    # Merging into a tied matrix would change the embedding and the head at once.
-    head.weight = torch.nn.Parameter(head.weight.clone())
-    adapted = PeftModel(model, PeftConfig.from_pretrained(folder))
-    report = adapted.load_adapter(folder, "default", torch_device="cpu")
-    # PEFT only warns of weights that do not fit, and then runs the base model. It also saves a
-    # resized embedding a second time, under a name that it does not read.
-    unexpected = [key for key in report.unexpected_keys if ".modules_to_save." not in key]
-    for kind, keys in [("missing", report.missing_keys), ("unexpected", unexpected)]:
-        if keys:
-            raise InputError(
-                f"{folder} does not fit its base model: {kind} adapter keys {keys[:3]}."
-            )
-    model = adapted.eval().merge_and_unload()
-    for parameter in model.parameters():  # rotary frequencies are buffers, and stay float32
-        parameter.data = parameter.data.to(dtype)
-    return model
+        states = min(max(states, 1), self.route.most_states)
+        return Runner(lambda batch: select(forward(batch)), blocks, most_rows, most_wanted, states)

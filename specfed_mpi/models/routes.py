@@ -1,87 +1,99 @@
-"""The ways from a loaded transformers model to a forward pass over the paged cache."""
+"""The ways through a loaded model, the fastest first, and the choice of the first that is right."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-import torch
-
-from specfed_mpi.models import llama
+from specfed_mpi.errors import Abandoned, JobEnd, cause_of
+from specfed_mpi.models import llama, recurrent
 from specfed_mpi.models.attention import Pages, TorchPages
-from specfed_mpi.models.batch import Batch, Inputs
-from specfed_mpi.models.cpu import tile
 from specfed_mpi.models.cpu.kernels import CpuKernels
-from specfed_mpi.models.cpu.matmul import Packing
-from specfed_mpi.models.cpu.modules import pack_model
 from specfed_mpi.models.cpu.pages import CpuPages
+from specfed_mpi.models.cpu.weights import WrongProduct
+from specfed_mpi.models.flat import FlatForward
+from specfed_mpi.models.forward import CacheBytes, Forward, Transformer, Unfit
+from specfed_mpi.models.general import OwnCacheForward, PaddedForward, UncachedForward
 from specfed_mpi.models.gpu.kernels import TorchKernels
-
-Forward = Callable[[Batch], torch.Tensor]
+from specfed_mpi.models.proof import PROBE_BLOCKS, PROBE_ROWS, Proof
 
 # A pass's most rows. Few keep the activations in a processor's cache; a GPU needs many to be full.
 CPU_ROWS, GPU_ROWS = 192, 2048
+_ANY_STATES = 2**30
 
 
-def choose_route(device: torch.device, dtype: str, gpu_mode: str) -> str:
-    """`packed`, which is the CPU kernels, or one of the GPU modes; `plain` runs anywhere."""
-    if device.type == "cuda":
-        return "plain" if gpu_mode == "auto" else gpu_mode
-    # torch reaches the matrix units of a processor with AMX, and the packed kernel does not.
-    packs_bfloat16 = tile.CAN_MULTIPLY_PAIRS and "+amx-bf16" not in tile.FEATURES
-    is_packed = dtype in ("auto", "float32") or (dtype == "bfloat16" and packs_bfloat16)
-    return "packed" if is_packed else "plain"
-
-
-def _through_transformers(
-    model: Any, pages: Pages, on_layer: Callable[[], None], inputs: Inputs
-) -> torch.Tensor:
-    logits: torch.Tensor = model(
-        input_ids=inputs.tokens[None],
-        position_ids=inputs.positions[None],
-        logits_to_keep=inputs.wanted,
-        use_cache=False,
-        pages=pages,
-        on_layer=on_layer,
-    ).logits
-    return logits[0]
-
-
-def _over(pages: Pages, layers: Callable[[Inputs], torch.Tensor]) -> Forward:
-    return lambda batch: layers(pages.begin(batch))
+class Route(NamedTuple):
+    name: str
+    build: Callable[[int, int], Forward]  # from the cache's blocks and a pass's most rows
+    most_states: int = 0
 
 
 @dataclass(frozen=True)
 class Routes:
-    """Each method takes over the model's weights."""
+    """All of them work on the same weights."""
 
-    model: Any
-    cache_shape: tuple[int, int, int]
-    blocks: int
+    transformer: Transformer
+    mode: str  # `packed`, which is the CPU kernels, or one of the GPU modes; `plain` runs anywhere
+    context: int
+    is_quantised: bool  # its layers are a quantisation library's
     on_layer: Callable[[], None]
 
-    def _own_layers(self, pages: Pages, device: torch.device) -> Forward:
-        model = self.model.to(device)
-        return _over(pages, partial(_through_transformers, model, pages, self.on_layer))
+    @cached_property
+    def _llama(self) -> llama.LlamaWeights:
+        kernels = CpuKernels() if self.mode == "packed" else TorchKernels()
+        return llama.LlamaWeights(self.transformer.model, kernels)
 
-    def packed(self, packing: Packing) -> Forward:
-        pages = CpuPages(self.cache_shape, self.blocks)
-        if llama.fits(self.model.config):
-            kernels = CpuKernels(pages, packing)
-            return _over(pages, llama.LlamaForward(self.model, kernels, self.on_layer))
-        pack_model(self.model, packing)
-        return self._own_layers(pages, torch.device("cpu"))
-
-    def plain(self, device: torch.device, dtype: torch.dtype) -> Forward:
-        return self._own_layers(TorchPages(self.cache_shape, self.blocks, device, dtype), device)
-
-    def fused(self, device: torch.device, dtype: torch.dtype, with_graphs: bool) -> Forward:
+    def _fast_pages(self, blocks: int, rows: int) -> Any:
+        if self.mode == "packed":
+            return CpuPages(blocks)
         # Triton comes only with PyTorch's CUDA build.
-        from specfed_mpi.models.gpu.graphs import GraphedForward
         from specfed_mpi.models.gpu.pages import FusedPages
 
-        pages = FusedPages(self.cache_shape, self.blocks, device, dtype, GPU_ROWS)
-        if not llama.fits(self.model.config):
-            return self._own_layers(pages, device)
-        layers = llama.LlamaForward(self.model, TorchKernels(pages, device), self.on_layer)
-        return GraphedForward(layers, pages) if with_graphs else _over(pages, layers)
+        return FusedPages(blocks, self.transformer.device, rows)
+
+    def _graphs(self, blocks: int, rows: int) -> Forward:
+        from specfed_mpi.models.gpu.graphs import GraphedForward
+
+        pages = self._fast_pages(blocks, rows)
+        return GraphedForward(llama.LlamaForward(self._llama, pages, self.on_layer), pages, rows)
+
+    def _short(self, blocks: int, rows: int) -> Forward:
+        return llama.LlamaForward(self._llama, self._fast_pages(blocks, rows), self.on_layer)
+
+    def _paged(self, is_plain: bool, blocks: int, rows: int) -> Forward:
+        device = self.transformer.device
+        pages: Pages = TorchPages(blocks, device) if is_plain else self._fast_pages(blocks, rows)
+        return FlatForward(self.transformer, pages, self.mode == "packed" and not is_plain)
+
+    def __iter__(self) -> Iterator[Route]:
+        transformer = self.transformer
+        states = _ANY_STATES * recurrent.intercept(transformer.model)
+        if self.mode != "plain":
+            if llama.fits(transformer.model.config) and not self.is_quantised:
+                if self.mode == "graphs":
+                    yield Route("graphs", self._graphs)
+                yield Route("short", self._short)
+            yield Route("paged", partial(self._paged, False), states)
+        yield Route("plain", partial(self._paged, True), states)
+        yield Route("padded", lambda blocks, _: PaddedForward(transformer, blocks, self.context))
+        yield Route("unpadded", lambda blocks, _: PaddedForward(transformer, blocks, 0))
+        # Every state that it keeps costs a call, so it keeps the fewest.
+        yield Route("own cache", lambda *_: OwnCacheForward(transformer), 1)
+        yield Route("uncached", lambda blocks, _: UncachedForward(transformer, blocks))
+
+
+def first_proved(
+    routes: Routes, proof: Proof, failures: dict[str, str]
+) -> tuple[Route, CacheBytes] | None:
+    """Adds to `failures` why each faster route was passed over."""
+    for route in routes:
+        try:
+            forward = route.build(PROBE_BLOCKS, PROBE_ROWS)
+            proof.check(forward, route.most_states)
+            return route, forward.cache_bytes()
+        except (Abandoned, JobEnd, MemoryError, WrongProduct):
+            raise
+        except Exception as error:  # a model's code may fail in any way on what it does not expect
+            reason = str(error) if isinstance(error, Unfit) else cause_of(error)
+            failures[route.name] = reason[:200]
+    return None

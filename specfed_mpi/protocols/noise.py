@@ -2,7 +2,10 @@
 
 import hashlib
 import struct
+from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -51,6 +54,23 @@ def _hash_on_cpu(ids: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.
     return bits
 
 
+def _hash_in_torch(ids: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    bits: torch.Tensor = hash_ids(ids, keys[:, None])
+    return bits.float()
+
+
+@cache
+def proved_hash(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Triton's if it gives the same bits on this device. It may lack a compiler, or the GPU."""
+    ids, keys = torch.arange(1500) * 101, torch.tensor([0, -(2**63), 0x1234_5678_9ABC_DEF0])
+    with suppress(Exception):
+        from specfed_mpi.protocols.gpu_noise import hash_on_gpu
+
+        if hash_on_gpu(ids.to(device), keys.to(device)).cpu().equal(_hash_in_torch(ids, keys)):
+            return hash_on_gpu
+    return _hash_in_torch
+
+
 def exponential(
     places: list[Place], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
 ) -> torch.Tensor:
@@ -58,12 +78,8 @@ def exponential(
     keys = torch.from_numpy(keys_of(places, stream)).to(ids.device, non_blocking=True)
     if ids.is_cpu:
         bits = torch.from_numpy(_hash_on_cpu(ids.numpy(), keys.numpy()))
-    elif uses_triton:
-        from specfed_mpi.protocols.gpu_noise import hash_on_gpu
-
-        bits = hash_on_gpu(ids, keys)
     else:
-        bits = hash_ids(ids, keys[:, None]).float()
+        bits = (proved_hash(ids.device) if uses_triton else _hash_in_torch)(ids, keys)
     return bits.add_(0.5).mul_(-(2.0**-40)).clamp_(min=-BELOW_ONE).log1p_().neg_()
 
 

@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 from specfed_mpi.errors import JobEnd
 from specfed_mpi.protocols.types import Sampling
 
+_CANDIDATES = 2048  # tokens, which nearly always hold a nucleus
+
 
 def to_host(rows: torch.Tensor) -> torch.Tensor:
-    """The one wait for a GPU. A bad logit makes its whole row NaN, which shows only here."""
+    """Waits for a GPU. A bad logit makes its whole row NaN, which shows only here."""
     rows = rows.cpu()
     if np.isnan(rows.numpy()[:, 0]).any():
         raise JobEnd(
@@ -44,7 +46,8 @@ def filtered(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     if sampling.top_k and sampling.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p and sampling.top_p < 1:
-        logits = logits.masked_fill(_outside_nucleus(logits, sampling.top_p), -torch.inf)
+        outside = _outside_nucleus(logits, sampling.top_p, sorts_all=logits.is_cpu)
+        logits = logits.masked_fill(outside, -torch.inf)
     if sampling.min_p:
         shares = logits.softmax(-1)
         floor = sampling.min_p * shares.amax(-1, keepdim=True)
@@ -52,10 +55,25 @@ def filtered(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     return logits
 
 
-def _outside_nucleus(logits: torch.Tensor, mass: float) -> torch.Tensor:
-    # numpy's vectorised sort of values is many times faster than torch's on a CPU.
-    ascending = torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values
-    dropped = (ascending.softmax(-1).cumsum(-1)[:, :-1] <= 1 - mass).sum(-1, keepdim=True)
+def _ascending_shares(logits: torch.Tensor, mass: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The highest logits in order, with the share of each and all below it. They cover `mass`."""
+    if logits.shape[-1] > _CANDIDATES:
+        top, shares = logits.topk(_CANDIDATES), logits.softmax(-1)
+        rest = shares.scatter(-1, top.indices, 0).sum(-1, keepdim=True)
+        if (rest <= 1 - mass).all():
+            return top.values.flip(-1), rest + shares.gather(-1, top.indices).flip(-1).cumsum(-1)
+    ascending = logits.sort().values
+    return ascending, ascending.softmax(-1).cumsum(-1)
+
+
+def _outside_nucleus(logits: torch.Tensor, mass: float, sorts_all: bool) -> torch.Tensor:
+    if sorts_all:  # numpy's vectorised sort of values is many times faster than torch's on a CPU
+        ascending = torch.from_numpy(np.sort(logits.numpy()))
+        shares = ascending.softmax(-1).cumsum(-1)
+    else:
+        ascending, shares = _ascending_shares(logits, mass)
+    dropped = (shares[:, :-1] <= 1 - mass).sum(-1, keepdim=True)
     edge = ascending.gather(-1, dropped)
+    dropped += logits.shape[-1] - ascending.shape[-1]
     below, tied = logits < edge, logits == edge
     return below | (tied & (tied.cumsum(-1) <= dropped - below.sum(-1, keepdim=True)))

@@ -1,6 +1,7 @@
 """Shares cores and memory among the ranks. Lists here are by rank."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 
 _WORKING_BYTES = 300 * 2**20  # per model: activations and compiled kernels
 _CACHE_SHARE = 0.7  # of the memory that the weights leave
+# Recurrent states of a sequence: a runner keeps two even past its budget, and needs a few more
+# to roll back without running rows again.
+_FORCED_STATES, _LEAST_STATES = 2, 5
 _TOY_BYTES = 2**24  # of weights
 _CHUNK_COPIES = 5  # that filters and noise make of the logits
 _DISTRIBUTION_BYTES = 2**29  # on the server, under the paper's protocols
@@ -76,43 +80,56 @@ def _logit_bytes(footprint: "Footprint", round_bytes: int) -> int:
     return min(round_bytes, limits.held + limits.one_pass) + copies
 
 
-def _tokens_within(free: int, needed: int, token_bytes: int, what: str, remedy: str) -> int:
-    if needed > free:
+class _Room(NamedTuple):
+    """Memory that some models' caches share."""
+
+    size: int
+    token_bytes: int
+    state_bytes: int
+
+
+def _room(free: int, needed: int, models: "list[Footprint]", what: str, remedy: str) -> _Room:
+    state_bytes = sum(model.state_bytes for model in models)
+    if (least := needed + _LEAST_STATES * state_bytes) > free:
         raise InputError(
-            f"{what} {needed / 1e9:.1f} GB, and {max(free, 0) / 1e9:.1f} GB is free. {remedy}, "
+            f"{what} {least / 1e9:.1f} GB, and {max(free, 0) / 1e9:.1f} GB is free. {remedy}, "
             "or choose smaller models."
         )
-    return int((free - needed) * _CACHE_SHARE) // max(token_bytes, 1)
+    token_bytes = sum(model.token_bytes for model in models)
+    return _Room(int((free - needed) * _CACHE_SHARE), token_bytes, state_bytes)
 
 
-def _cache_tokens(
+def _rooms(
     machines: list[Machine],
     footprints: "list[Footprint | None]",
     working: list[int],
     threads: list[int],
-) -> int:
-    """How many tokens every model's cache can hold."""
-    pools: dict[tuple[str, str | None], list[tuple[Footprint, int]]] = defaultdict(list)
-    tokens = []
+) -> Iterator[_Room]:
+    needs = Counter[tuple[str, str | None]]()
+    pools: dict[tuple[str, str | None], list[Footprint]] = defaultdict(list)
     for rank, (machine, model) in enumerate(zip(machines, footprints, strict=True)):
         if not model:
             continue
         needed = model.weight_bytes + working[rank]
-        pools[machine.host, model.gpu].append((model, needed))
+        needs[machine.host, model.gpu] += needed
+        needs[machine.host, None] += model.staged_bytes
+        pools[machine.host, model.gpu].append(model)
         if machine.free_addresses is not None and not model.gpu:
             needed += model.mapped_bytes + threads[rank] * _THREAD_ADDRESSES
             what = f"Under its ulimit, rank {rank} on {machine.host} needs addresses for"
-            sizes = machine.free_addresses, needed, model.token_bytes
-            tokens.append(_tokens_within(*sizes, what, "Raise ulimit -v or -d"))
-    for (host, gpu), members in pools.items():
-        models, needs = zip(*members, strict=True)
+            yield _room(machine.free_addresses, needed, [model], what, "Raise ulimit -v or -d")
+    for (host, gpu), needed in needs.items():
+        models = pools[host, gpu]
         free = _free_bytes([machine for machine in machines if machine.host == host])
         free = min(model.gpu_free_bytes for model in models) if gpu else free
-        sizes = free, sum(needs), sum(model.token_bytes for model in models)
         what = f"The models on {'a GPU of ' if gpu else ''}{host} need"
-        remedy = "Ask for more memory, spread the ranks over more hosts"
-        tokens.append(_tokens_within(*sizes, what, remedy))
-    return min(tokens)
+        remedy = "Use --device cpu" if gpu else "Ask for more memory"
+        yield _room(free, needed, models, what, f"{remedy}, spread the ranks over more hosts")
+
+
+def _most_states(room: _Room) -> int:
+    """Where there are keys and values too, they get at least half."""
+    return room.size // (2 if room.token_bytes else 1) // room.state_bytes
 
 
 def _batch_size(settings: Settings, threads: list[int], has_gpu: bool, are_toys: bool) -> int:
@@ -153,7 +170,19 @@ def share_out(
         for f in footprints
     ]
     working[0] += server_bytes
-    affordable = _cache_tokens(machines, footprints, working, threads)
+    rooms = list(_rooms(machines, footprints, working, threads))
+    states = held_states = 0
+    if recurrent := [room for room in rooms if room.state_bytes]:
+        most_states = min(map(_most_states, recurrent))
+        batch_size = min(batch_size, max(most_states // _LEAST_STATES, 1))
+        held_states = min(most_states, batch_size * (settings.longest_draft + _LEAST_STATES))
+        states = max(held_states - _FORCED_STATES * batch_size, 1)
+    affordable = min(
+        (room.size - held_states * room.state_bytes) // room.token_bytes
+        if room.token_bytes
+        else 2**40
+        for room in rooms
+    )
     if (settings.cache_tokens or 0) > affordable / _CACHE_SHARE:
         raise InputError(
             f"--cache-tokens {settings.cache_tokens} does not fit in memory. "
@@ -162,4 +191,4 @@ def share_out(
     blocks = min(
         blocks_for(settings.cache_tokens or affordable), (batch_size + 1) * blocks_for(context)
     )
-    return Resources(turns, threads, max(blocks, 1), batch_size)
+    return Resources(turns, threads, max(blocks, 1), batch_size, states)

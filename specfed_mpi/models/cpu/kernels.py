@@ -5,29 +5,43 @@ from typing import Any
 import numpy as np
 import torch
 
+from specfed_mpi.models.attention import Layer
 from specfed_mpi.models.cpu import elementwise
-from specfed_mpi.models.cpu.matmul import Floats, PackedMatrix, Packing
-from specfed_mpi.models.cpu.modules import consume, pack_model
+from specfed_mpi.models.cpu.matmul import Floats, PackedMatrix
 from specfed_mpi.models.cpu.pages import CpuPages
+from specfed_mpi.models.cpu.weights import pack_together
+
+
+class _Biased:
+    def __init__(self, matrix: PackedMatrix, bias: Floats) -> None:
+        self._matrix, self._bias = matrix, bias
+
+    def __call__(self, inputs: Floats) -> Floats:
+        out = self._matrix(inputs)
+        out += self._bias
+        return out
+
+    def add_to(self, total: Floats, inputs: Floats) -> None:
+        self._matrix.add_to(total, inputs)
+        total += self._bias
 
 
 class CpuKernels:
-    def __init__(self, pages: CpuPages, packing: Packing) -> None:
-        self._packing, self.attend = packing, pages.attend_arrays
+    def __init__(self) -> None:
         self.gated_silu, self.rotate = elementwise.gated_silu, elementwise.rotate
 
     def array(self, tensor: torch.Tensor) -> Any:
-        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        return tensor.numpy()
 
-    def matrix(self, weights: list[torch.Tensor], bias: torch.Tensor | None) -> PackedMatrix:
-        return consume(weights, bias, self._packing)
-
-    def take_rest(self, model: Any) -> None:
-        pack_model(model, self._packing)
-        self._head = model.lm_head.matrix
+    def matrix(self, layers: list[Any], bias: torch.Tensor | None) -> PackedMatrix | _Biased:
+        matrix = pack_together([layer.weight for layer in layers])
+        return matrix if bias is None else _Biased(matrix, bias.numpy())
 
     def rms_norm(self, hidden: Floats, weight: Floats, epsilon: float) -> Floats:
         return elementwise.rms_norm(np.ascontiguousarray(hidden), weight, epsilon)
 
-    def logits(self, hidden: Floats) -> torch.Tensor:
-        return torch.from_numpy(self._head(hidden))
+    def attend(self, pages: CpuPages, layer: Layer, states: Floats) -> Floats:
+        return pages.attend_arrays(layer, states)
+
+    def logits(self, head: PackedMatrix, hidden: Floats) -> torch.Tensor:
+        return torch.from_numpy(head(hidden))

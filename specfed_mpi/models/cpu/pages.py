@@ -3,50 +3,71 @@
 Keys and values are stored as panels, so both of attention's products use the matrix kernel.
 """
 
+from functools import cache
+
 import numba
 import numpy as np
 import torch
 
-from specfed_mpi.jit import kernel, parallel_range
-from specfed_mpi.models.attention import Layer
+from specfed_mpi.jit import helper, kernel, parallel_range
+from specfed_mpi.models.attention import Layer, first_visible
 from specfed_mpi.models.batch import Batch, Indices, Inputs
 from specfed_mpi.models.cache import BLOCK
 from specfed_mpi.models.cpu.elementwise import exp, total
 from specfed_mpi.models.cpu.matmul import Floats, aligned_empty
 from specfed_mpi.models.cpu.tile import FLOAT32, PANEL, TILE_ROWS, tile_product
 
+# The scaling, the window, the chunk and the soft cap.
+Options = tuple[float, int, int, float]
+
 
 @kernel(parallel=True)
-def _store(keys: Floats, values: Floats, states: Floats, slots: Indices, copies: Indices) -> None:
-    """keys [blocks, heads, BLOCK / PANEL, dimension, PANEL]
-    values [blocks, heads, dimension / PANEL, BLOCK, PANEL]
+def _store(
+    keys: Floats, values: Floats, states: Floats, value_width: int, slots: Indices, copies: Indices
+) -> None:
+    """keys [blocks, heads, BLOCK / PANEL, key width, PANEL]
+    values [blocks, heads, value width / PANEL, BLOCK, PANEL]
     """
-    rows, heads, dimension = len(states), keys.shape[1], states.shape[2]
-    first_key, first_value = states.shape[1] - 2 * heads, states.shape[1] - heads
+    rows, heads, key_width = len(states), keys.shape[1], keys.shape[3]
     for number in parallel_range(heads):
         head = np.int64(number)
+        first_key = states.shape[1] - heads * (key_width + value_width) + head * key_width
+        first_value = states.shape[1] - (heads - head) * value_width
         for row in range(rows):
             block, offset = divmod(slots[row], BLOCK)
             panel, lane = keys[block, head, offset // PANEL], offset % PANEL
-            for index in range(dimension):
-                panel[index, lane] = states[row, first_key + head, index]
+            key = states[row, first_key : first_key + key_width]
+            value = states[row, first_value : first_value + value_width]
+            for index in range(key_width):
+                panel[index, lane] = key[index]
             for part in range(values.shape[2]):
-                source = states[row, first_value + head, part * PANEL : (part + 1) * PANEL]
+                source = value[part * PANEL : (part + 1) * PANEL]
                 target = values[block, head, part, offset]
                 for index in range(len(source)):
                     target[index] = source[index]
         for copy in range(len(copies)):
-            old, new = copies[copy, 0], copies[copy, 1]
-            for offset in range(copies[copy, 2]):
-                part, lane = divmod(offset, PANEL)
-                for index in range(dimension):
-                    keys[new, head, part, index, lane] = keys[old, head, part, index, lane]
-                    at = (index // PANEL, offset, index % PANEL)
-                    values[new, head][at] = values[old, head][at]
+            old, new, tokens = copies[copy]
+            for part in range(-(-tokens // PANEL)):
+                source_keys, target_keys = keys[old, head, part], keys[new, head, part]
+                for index in range(key_width):
+                    for lane in range(min(tokens - part * PANEL, PANEL)):
+                        target_keys[index, lane] = source_keys[index, lane]
+            for part in range(values.shape[2]):
+                source, target = values[old, head, part].ravel(), values[new, head, part].ravel()
+                for index in range(tokens * PANEL):
+                    target[index] = source[index]
+
+
+@helper
+def _weight(gap: np.float32) -> np.float32:
+    # Weights under e^-60 add nothing to a float32 sum, but their products would be subnormal.
+    return np.float32(0) if gap < np.float32(-60) else exp(gap)
 
 
 @kernel()
-def _exponentiate(scores: Floats, scaling: np.float32, softcap: np.float32) -> np.float32:
+def _exponentiate(
+    scores: Floats, scaling: np.float32, softcap: np.float32, sink: np.float32
+) -> np.float32:
     """A softmax in place, but for the division by the sum, which is returned."""
     for index in range(len(scores)):
         scores[index] *= scaling
@@ -59,11 +80,10 @@ def _exponentiate(scores: Floats, scaling: np.float32, softcap: np.float32) -> n
     for index in range(len(bits)):
         top = max(top, np.int32(bits[index] ^ ((bits[index] >> 31) & 0x7FFFFFFF)))
     highest = np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32)
+    highest = max(highest, sink)
     for index in range(len(scores)):
-        # Weights under e^-60 add nothing to a float32 sum, but their products would be subnormal.
-        gap = scores[index] - highest
-        scores[index] = np.float32(0) if gap < np.float32(-60) else exp(gap)
-    return total(scores)
+        scores[index] = _weight(scores[index] - highest)
+    return total(scores) + _weight(sink - highest)
 
 
 @kernel()
@@ -74,18 +94,20 @@ def _attend_tile(
     blocks: Indices,
     place: tuple[int, int, int, int],
     heads: tuple[int, int],
-    options: tuple[float, int, float],
+    options: Options,
+    sinks: Floats,
     out: Floats,
 ) -> None:
     """A tile holds (token, query head) pairs that read the same keys.
 
     This does one tile for each of a run of key heads, block by block, since they lie side by side.
     """
-    (row, start, first, count), (low, run), (scaling, window, softcap) = place, heads, options
-    parts, dimension, group = values.shape[2], states.shape[2], out.shape[1] // keys.shape[1]
+    (row, start, first, count), (low, run) = place, heads
+    scaling, window, chunk, softcap = options
+    parts, dimension, group = values.shape[2], keys.shape[3], out.shape[1] // keys.shape[1]
     key_size, value_size, width = BLOCK * dimension, BLOCK * parts * PANEL, parts * PANEL
     end = start + (first + count - 1) // group + 1
-    begin = max(start + first // group + 1 - window, 0) // BLOCK * BLOCK if window else 0
+    begin = first_visible(start + first // group, window, chunk) // BLOCK * BLOCK
     span, last_block = -(-end // BLOCK) * BLOCK, (end - 1) // BLOCK
     queries = np.empty((run, count, dimension), np.float32)
     scores = np.empty((run, count, span), np.float32)
@@ -94,7 +116,7 @@ def _attend_tile(
     for head in range(run):
         for pair in range(count):
             token, member = divmod(first + pair, group)
-            source = states[row + token, (low + head) * group + member]
+            source = states[row + token, ((low + head) * group + member) * dimension :]
             for index in range(dimension):
                 queries[head, pair, index] = source[index]
     for at in range(begin, end, PANEL):
@@ -115,11 +137,12 @@ def _attend_tile(
     for head in range(run):
         for pair in range(count):
             own, stop = scores[head, pair], start + (first + pair) // group + 1
-            visible = max(stop - window, 0) if window else 0
+            visible = first_visible(stop - 1, window, chunk)
+            sink = sinks[(low + head) * group + (first + pair) % group]
             own[begin:visible] = 0
             own[stop:end] = 0
             sums[head, pair] = _exponentiate(
-                own[visible:stop], np.float32(scaling), np.float32(softcap)
+                own[visible:stop], np.float32(scaling), np.float32(softcap), sink
             )
     for at in range(begin, end, BLOCK):
         page = blocks[at // BLOCK] * keys.shape[1] + low
@@ -141,7 +164,7 @@ def _attend_tile(
         for pair in range(count):
             token, member = divmod(first + pair, group)
             target = out[row + token, (low + head) * group + member]
-            for index in range(dimension):
+            for index in range(len(target)):
                 target[index] = mixed[head, pair, index] / sums[head, pair]
 
 
@@ -154,7 +177,8 @@ def _attend_share(
     values: Floats,
     segments: Indices,
     table: Indices,
-    options: tuple[float, int, float],
+    options: Options,
+    sinks: Floats,
     out: Floats,
 ) -> None:
     """One thread's tiles."""
@@ -172,7 +196,15 @@ def _attend_share(
                 if turn % shares == share:
                     place = (row, start, first, min(TILE_ROWS, rows * group - first))
                     _attend_tile(
-                        states, keys, values, table[segment], place, (low, high - low), options, out
+                        states,
+                        keys,
+                        values,
+                        table[segment],
+                        place,
+                        (low, high - low),
+                        options,
+                        sinks,
+                        out,
                     )
 
 
@@ -186,44 +218,52 @@ def _attend(
     table: Indices,
     scaling: float,
     window: int,
+    chunk: int,
     softcap: float,
-) -> Floats:
-    out = np.empty((len(states), states.shape[1] - 2 * keys.shape[1], states.shape[2]), np.float32)
+    sinks: Floats,
+    out: Floats,
+) -> None:
     for thread in parallel_range(threads):
-        options = (scaling, window, softcap)
+        options = (scaling, window, chunk, softcap)
         _attend_share(
-            np.int64(thread), threads, states, keys, values, segments, table, options, out
+            np.int64(thread), threads, states, keys, values, segments, table, options, sinks, out
         )
-    return out
+
+
+@cache
+def _no_sinks(heads: int) -> Floats:
+    return np.full(heads, -np.inf, np.float32)
 
 
 class CpuPages:
-    def __init__(self, shape: tuple[int, int, int], blocks: int) -> None:
-        layers, heads, dimension = shape
-        self._keys = aligned_empty(layers, blocks, heads, BLOCK // PANEL, dimension, PANEL)
-        self._values = aligned_empty(layers, blocks, heads, -(-dimension // PANEL), BLOCK, PANEL)
+    def __init__(self, blocks: int) -> None:
+        self._blocks, self._stores = blocks, dict[int, tuple[Floats, Floats]]()
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(part[0].nbytes for store in self._stores.values() for part in store) // BLOCK
 
     def begin(self, batch: Batch) -> Inputs:
         self._writes = batch.slots, np.array(batch.copies, np.int64).reshape(-1, 3)
-        self._segments, self._table = np.array(batch.segments, np.int64), batch.table
+        self._places = np.array(batch.segments, np.int64), batch.table
         self._threads = numba.get_num_threads()
         return batch.inputs(torch.device("cpu"))
 
     def attend_arrays(self, layer: Layer, states: Floats) -> Floats:
-        keys, values = self._keys[layer.index], self._values[layer.index]
-        _store(keys, values, states, *self._writes)
-        scaling, softcap = float(layer.scaling), float(layer.softcap)
-        return _attend(
-            self._threads,
-            states,
-            keys,
-            values,
-            self._segments,
-            self._table,
-            scaling,
-            layer.window,
-            softcap,
-        )
+        if layer.store not in self._stores:
+            pages = self._blocks, layer.key_heads
+            self._stores[layer.store] = (
+                aligned_empty(*pages, BLOCK // PANEL, layer.key_width, PANEL),
+                aligned_empty(*pages, -(-layer.value_width // PANEL), BLOCK, PANEL),
+            )
+        (keys, values), (segments, table) = self._stores[layer.store], self._places
+        if layer.writes:
+            _store(keys, values, states, layer.value_width, *self._writes)
+        options = layer.scaling, layer.window, layer.chunk, layer.softcap
+        sinks = _no_sinks(layer.heads) if layer.sinks is None else layer.sinks.numpy()
+        out = np.empty((len(states), layer.heads, layer.value_width), np.float32)
+        _attend(self._threads, states, keys, values, segments, table, *options, sinks, out)
+        return out
 
     def attend(self, layer: Layer, states: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(self.attend_arrays(layer, states.contiguous().numpy()))

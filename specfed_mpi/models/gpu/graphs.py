@@ -39,17 +39,19 @@ class Recorder:
 
 class GraphedForward:
     @torch.inference_mode()
-    def __init__(self, llama: LlamaForward, pages: FusedPages) -> None:
+    def __init__(self, llama: LlamaForward, pages: FusedPages, most_rows: int) -> None:
         self._llama, self._pages = llama, pages
+        self.cache_bytes = llama.cache_bytes
         recorder, example = Recorder(), Batch([0], [0], [(0, 1, 0)], [[0]])
         self._replays = {  # the largest first, so that the others fit in its memory
             rows: recorder.record(partial(llama.body, pages.begin(example, rows)))
             for rows in reversed(SIZES)
+            if rows <= most_rows
         }
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        rows = next((rows for rows in SIZES if rows >= len(batch.tokens)), None)
+        rows = min((rows for rows in self._replays if rows >= len(batch.tokens)), default=0)
         if not rows or batch.copies:
-            return self._llama(self._pages.begin(batch))
+            return self._llama(batch)
         self._pages.begin(batch, rows)
-        return self._llama.kernels.logits(self._replays[rows]()[: len(batch.wanted)])
+        return self._llama.logits(self._replays[rows]()[: len(batch.wanted)])

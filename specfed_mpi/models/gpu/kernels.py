@@ -5,35 +5,37 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from specfed_mpi.models.attention import Pages
+from specfed_mpi.models.attention import Layer, Pages
 
 
 class _Matrix:
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+        self.weight, self._bias = weight, bias
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        return functional.linear(inputs, self._weight, self._bias)
+        return functional.linear(inputs, self.weight, self._bias)
 
     def add_to(self, total: torch.Tensor, inputs: torch.Tensor) -> None:
-        total.addmm_(inputs, self._weight.T)
+        total.addmm_(inputs, self.weight.T)
         if self._bias is not None:
             total += self._bias
 
 
 class TorchKernels:
-    def __init__(self, pages: Pages, device: torch.device) -> None:
-        self._device, self.attend = device, pages.attend
-
     def array(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._device)
+        return tensor
 
-    def matrix(self, weights: list[torch.Tensor], bias: torch.Tensor | None) -> _Matrix:
-        weight = self.array(torch.cat(weights))  # joined first, so that the GPU holds it once
-        return _Matrix(weight, None if bias is None else self.array(bias))
+    def matrix(self, layers: list[Any], bias: torch.Tensor | None) -> _Matrix:
+        if len(layers) == 1:
+            return _Matrix(layers[0].weight, bias)
+        joined = torch.cat([layer.weight for layer in layers])
+        parts = joined.split([len(layer.weight) for layer in layers])
+        for layer, part in zip(layers, parts, strict=True):
+            layer.weight.data = part
+        return _Matrix(joined, bias)
 
-    def take_rest(self, model: Any) -> None:
-        self._head = model.to(self._device).lm_head.weight
+    def attend(self, pages: Pages, layer: Layer, states: torch.Tensor) -> torch.Tensor:
+        return pages.attend(layer, states)
 
     def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         return functional.rms_norm(hidden, weight.shape, weight, epsilon)
@@ -48,8 +50,8 @@ class TorchKernels:
         halves = states[:, :heads].unflatten(-1, (2, -1))
         torch.addcmul(halves * cos[:, None], halves.flip(2), sin[:, None], out=halves)
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def logits(self, head: _Matrix, hidden: torch.Tensor) -> torch.Tensor:
         if hidden.is_cuda and hidden.dtype != torch.float32:
             # bfloat16 would round a logit near 20 to a multiple of 1/8.
-            return torch.mm(hidden, self._head.T, out_dtype=torch.float32)
-        return torch.mm(hidden, self._head.T)
+            return torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+        return head(hidden)

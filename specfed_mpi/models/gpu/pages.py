@@ -1,4 +1,4 @@
-"""Attention over all of a pass's sequences in one Triton kernel, which reads the cache in place.
+"""Attention over all of a pass's sequences in a Triton kernel that reads the cache in place.
 
 Everything that varies between passes of one size is read from one buffer on the device.
 """
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from specfed_mpi.models.attention import Layer, TorchPages
-from specfed_mpi.models.batch import Batch, Indices, Inputs
+from specfed_mpi.models.batch import MOST_TABLE_ENTRIES, Batch, Indices, Inputs
 from specfed_mpi.models.cache import BLOCK
 
 # The buffer holds a run of `rows` values for each of these, and then the block tables.
@@ -18,80 +18,130 @@ _TOKEN, _POSITION, _WANTED, _SLOT, _BEFORE, _FROM_HERE, _TABLE = map(tl.constexp
 _BLOCK = tl.constexpr(BLOCK)
 
 
-@triton.jit(do_not_specialize=["rows", "window"])  # type: ignore[untyped-decorator]
+# A pass of few rows has few tiles, so each shares its keys out among several thread blocks.
+SPLITS, MOST_SPLIT_ROWS, LEAST_SPLIT_KEYS = 16, 32, 256
+
+
+@triton.jit(do_not_specialize=["rows", "window", "chunk"])  # type: ignore[untyped-decorator]
 def attend_tile(
-    states: tl.tensor,  # [rows, HEADS + 2 * KEY_HEADS, DIMENSION]
-    pool: tl.tensor,  # [slots, 2 * KEY_HEADS, DIMENSION]
+    states: tl.tensor,  # [rows, ROW_SIZE], which starts with the queries
+    pool: tl.tensor,  # [slots, KEY_HEADS * (KEY_WIDTH + VALUE_WIDTH)]
     layout: tl.tensor,
-    out: tl.tensor,  # [rows, HEADS, DIMENSION]
+    sinks: tl.tensor,  # [HEADS], or None
+    out: tl.tensor,  # [rows, HEADS, SPLITS, VALUE_WIDTH]
+    log_totals: tl.tensor,  # [rows, HEADS, SPLITS], or None for one split
     rows: int,
     window: int,
+    chunk: int,
     scaling: float,
     SOFTCAP: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
-    DIMENSION: tl.constexpr,
-    WIDTH: tl.constexpr,  # DIMENSION, rounded up to a power of two
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    KEY_LANES: tl.constexpr,  # the widths, rounded up to powers of two
+    VALUE_LANES: tl.constexpr,
     PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    LEAST_KEYS: tl.constexpr,
 ) -> None:
     """A tile holds (token, query head) pairs that read the same keys. Its first row computes it."""
-    row, key_head = tl.program_id(0), tl.program_id(1)
+    row, key_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     group = HEADS // KEY_HEADS
     if tl.load(layout + _BEFORE * rows + row) % (PAIRS // group) == 0:
-        count = tl.minimum(tl.load(layout + _FROM_HERE * rows + row), PAIRS // group)
-        first = tl.load(layout + _POSITION * rows + row)
+        count = tl.minimum(tl.load(layout + _FROM_HERE * rows + row), PAIRS // group).to(tl.int32)
+        first = tl.load(layout + _POSITION * rows + row).to(tl.int32)
         table = layout + tl.load(layout + _TABLE * rows + row)
-        pairs, lanes = tl.arange(0, PAIRS)[:, None], tl.arange(0, WIDTH)[None, :]
+        pairs = tl.arange(0, PAIRS)[:, None]
+        key_lanes, lanes = tl.arange(0, KEY_LANES)[None, :], tl.arange(0, VALUE_LANES)[None, :]
         tokens, heads = tl.minimum(pairs // group, count - 1), key_head * group + pairs % group
-        in_states = ((row + tokens) * (HEADS + 2 * KEY_HEADS) + heads) * DIMENSION + lanes
-        queries = tl.load(states + in_states, lanes < DIMENSION, 0.0)
+        in_states = (row + tokens) * ROW_SIZE + heads * KEY_WIDTH + key_lanes
+        queries = tl.load(states + in_states, key_lanes < KEY_WIDTH, 0.0)
+        last = first + tokens
+        earliest = tl.maximum(last + 1 - window, last - last % chunk)
+        begin = tl.maximum(first + 1 - window, first - first % chunk)
+        share = tl.maximum(tl.cdiv(first + count - begin, SPLITS), LEAST_KEYS)
+        begin += split * share
+        end = tl.minimum(begin + share, first + count)
         # Finite, so that a pair whose window starts after the first keys gets no NaN from them.
         highest = tl.full((PAIRS, 1), -1e30, tl.float32)
-        total, mixed = tl.zeros((PAIRS, 1), tl.float32), tl.zeros((PAIRS, WIDTH), tl.float32)
-        for start in range(tl.maximum(first + 1 - window, 0), first + count, KEYS):
+        total = tl.zeros((PAIRS, 1), tl.float32)
+        mixed = tl.zeros((PAIRS, VALUE_LANES), tl.float32)
+        if sinks is not None:
+            highest = tl.where(split == 0, tl.load(sinks + heads), highest)
+            total += tl.where(split == 0, 1.0, 0.0)
+        for start in range(begin, end, KEYS):
             at = start + tl.arange(0, KEYS)
-            is_stored = at < first + count
-            slots = tl.load(table + at // _BLOCK, is_stored, 0) * _BLOCK + at % _BLOCK
-            in_pool = (slots[:, None] * 2 * KEY_HEADS + key_head) * DIMENSION + lanes
-            readable = is_stored[:, None] & (lanes < DIMENSION)
-            keys = tl.load(pool + in_pool, readable, 0.0)
-            values = tl.load(pool + in_pool + KEY_HEADS * DIMENSION, readable, 0.0)
+            slots = tl.load(table + at // _BLOCK, at < end, 0) * _BLOCK + at % _BLOCK
+            entries = pool + slots[:, None] * (KEY_HEADS * (KEY_WIDTH + VALUE_WIDTH))
+            is_stored = (at < end)[:, None]
+            in_keys = key_head * KEY_WIDTH + key_lanes
+            keys = tl.load(entries + in_keys, is_stored & (key_lanes < KEY_WIDTH), 0.0)
+            in_values = KEY_HEADS * KEY_WIDTH + key_head * VALUE_WIDTH + lanes
+            values = tl.load(entries + in_values, is_stored & (lanes < VALUE_WIDTH), 0.0)
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scaling
             if SOFTCAP > 0:
                 scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP  # tanh
-            distance = (first + tokens).to(tl.int32) - at.to(tl.int32)[None, :]
-            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+            visible = (at[None, :] >= earliest) & (at[None, :] <= tl.minimum(last, end - 1))
+            scores = tl.where(visible, scores, -float("inf"))
             raised = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
             shares, fade = tl.exp(scores - raised), tl.exp(highest - raised)
             highest, total = raised, total * fade + tl.sum(shares, 1, keep_dims=True)
             mixed = tl.dot(shares.to(values.dtype), values, mixed * fade, input_precision="ieee")
-        in_out = ((row + tokens) * HEADS + heads) * DIMENSION + lanes
-        tl.store(out + in_out, mixed / total, (pairs < count * group) & (lanes < DIMENSION))
+        total = tl.maximum(total, 1e-30)  # a split may have had no keys
+        place, is_real = ((row + tokens) * HEADS + heads) * SPLITS + split, pairs < count * group
+        tl.store(out + place * VALUE_WIDTH + lanes, mixed / total, is_real & (lanes < VALUE_WIDTH))
+        if SPLITS > 1:
+            tl.store(log_totals + place, highest + tl.log(total), is_real)
 
 
-def tile_shape(heads: int, key_heads: int, dimension: int, dtype: torch.dtype) -> dict[str, int]:
+@triton.jit  # type: ignore[untyped-decorator]
+def join_splits(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    VALUE_WIDTH: tl.constexpr,
+    VALUE_LANES: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    pair, lanes = tl.program_id(0), tl.arange(0, VALUE_LANES)
+    places = pair * SPLITS + tl.arange(0, SPLITS)[:, None]
+    logs = tl.load(log_totals + places)
+    shares = tl.exp(logs - tl.max(logs))
+    mixed = tl.load(
+        parts + places * VALUE_WIDTH + lanes[None, :], lanes[None, :] < VALUE_WIDTH, 0.0
+    )
+    joined = tl.sum(mixed * shares, 0) / tl.sum(shares)
+    tl.store(out + pair * VALUE_WIDTH + lanes, joined, lanes < VALUE_WIDTH)
+
+
+def _lanes(width: int) -> int:
+    return max(int(triton.next_power_of_2(width)), 16)
+
+
+def _tile_shape(layer: Layer, dtype: torch.dtype) -> dict[str, int]:
     """The largest tiles that stay in registers and in any recent GPU's shared memory."""
-    width = max(triton.next_power_of_2(dimension), 16)
-    side = 64 if width <= 128 and dtype.itemsize == 2 else 16
-    pairs = max(side, triton.next_power_of_2(heads // key_heads))
-    model = {"HEADS": heads, "KEY_HEADS": key_heads, "DIMENSION": dimension}
-    return model | {"WIDTH": width, "PAIRS": pairs, "KEYS": side, "num_stages": 2}
+    is_small = max(layer.key_width, layer.value_width) <= 128 and dtype.itemsize == 2
+    side = 64 if is_small else 16
+    return {
+        "HEADS": layer.heads,
+        "KEY_HEADS": layer.key_heads,
+        "KEY_WIDTH": layer.key_width,
+        "KEY_LANES": _lanes(layer.key_width),
+        "PAIRS": max(side, triton.next_power_of_2(layer.heads // layer.key_heads)),
+        "KEYS": side,
+        "LEAST_KEYS": LEAST_SPLIT_KEYS,
+        "num_stages": 2,
+    }
 
 
 class FusedPages(TorchPages):
-    def __init__(
-        self,
-        shape: tuple[int, int, int],
-        blocks: int,
-        device: torch.device,
-        dtype: torch.dtype,
-        most_rows: int,
-    ) -> None:
-        super().__init__(shape, blocks + 1, device, dtype)
+    def __init__(self, blocks: int, device: torch.device, most_rows: int) -> None:
+        super().__init__(blocks + 1, device)
         self._spare_block = blocks
-        # Admission counts a shared block once for each sequence, so all tables fit in `blocks`.
-        size = _FIELDS * most_rows + 1 + blocks
+        size = _FIELDS * most_rows + 1 + MOST_TABLE_ENTRIES
         self._layout = torch.empty(size, dtype=torch.int64, device=device)
 
     def begin(self, batch: Batch, padded_rows: int = 0) -> Inputs:
@@ -118,16 +168,25 @@ class FusedPages(TorchPages):
         layout = torch.from_numpy(np.concatenate([fields.ravel(), *tables]))
         self._layout[: len(layout)].copy_(layout, non_blocking=True)
         tokens, positions, wanted, slots, *_ = self._layout[: fields.size].view(fields.shape)
-        self._plan_writes(slots, batch)
+        self._slots = slots
+        self.plan_copies(batch)
         return Inputs(tokens, positions, wanted[: padded_rows or len(batch.wanted)])
 
     def _read(self, layer: Layer, states: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
-        (rows, _, dimension), key_heads = states.shape, pool.shape[1] // 2
-        heads = states.shape[1] - 2 * key_heads
-        out = states.new_empty((rows, heads, dimension))
-        attend_tile[rows, key_heads](
-            *(states.contiguous(), pool, self._layout, out),
-            *(rows, layer.window or 2**30, float(layer.scaling), float(layer.softcap)),
-            **tile_shape(heads, key_heads, dimension, states.dtype),
+        rows = len(states)
+        splits = SPLITS if rows <= MOST_SPLIT_ROWS else 1
+        parts = out = states.new_empty((rows, layer.heads, layer.value_width))
+        log_totals = None
+        if splits > 1:
+            log_totals = states.new_empty((rows, layer.heads, splits), dtype=torch.float32)
+            parts = log_totals.new_empty((*log_totals.shape, layer.value_width))
+        value_lanes = _lanes(layer.value_width)
+        sizes = {"VALUE_WIDTH": layer.value_width, "VALUE_LANES": value_lanes, "SPLITS": splits}
+        attend_tile[rows, layer.key_heads, splits](
+            *(states.contiguous(), pool, self._layout, layer.sinks, parts, log_totals, rows),
+            *(layer.window, layer.chunk, layer.scaling, layer.softcap, states.shape[1]),
+            **_tile_shape(layer, states.dtype) | sizes,
         )
+        if splits > 1:
+            join_splits[rows * layer.heads,](parts, log_totals, out, **sizes)
         return out

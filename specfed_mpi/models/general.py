@@ -1,0 +1,164 @@
+"""The plainer routes, which leave attention to transformers too."""
+
+import copy
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Cache
+
+from specfed_mpi.models.attention import MOST_GATHERED, Pools, slots_at
+from specfed_mpi.models.batch import Batch
+from specfed_mpi.models.forward import CacheBytes, NoLayers, Transformer, Unfit
+
+_FREE_ROWS = 16  # of padding, which cost less than another call
+_COPIES = 4  # of a sequence's own cache that may be alive at once
+
+
+class _PagedCache(Cache):
+    """Stores new keys and values in the pools, and returns each sequence's whole history."""
+
+    def __init__(
+        self,
+        pools: Pools,
+        real: torch.Tensor,
+        slots: torch.Tensor,
+        history: torch.Tensor,
+        past: int,
+    ) -> None:
+        super().__init__(layers=NoLayers())
+        self._pools, self._real, self._slots, self._history = pools, real, slots, history
+        self._past, self._stores = past, count()
+
+    def _extended(self, new: torch.Tensor) -> torch.Tensor:
+        """[sequences, heads, rows, width] -> [sequences, heads, past + rows, width]"""
+        entries = new.transpose(1, 2).flatten(2).flatten(0, 1)[self._real]
+        pool = self._pools.write(next(self._stores), self._slots, entries)
+        history = torch.nn.functional.embedding(self._history, pool)
+        return history.view(*history.shape[:2], new.shape[1], -1).transpose(1, 2)
+
+    def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._extended(key_states), self._extended(value_states)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._past
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._past + query_length, 0
+
+
+class PaddedForward:
+    """Runs neighbouring segments as a rectangle: padding, history, new rows, padding."""
+
+    def __init__(self, transformer: Transformer, blocks: int, context: int) -> None:
+        """context: of the longest rectangle. With 0 each segment goes alone, and has no padding."""
+        self._transformer, self._context = transformer, context
+        self._pools = Pools(blocks, transformer.device)
+
+    def cache_bytes(self) -> CacheBytes:
+        return CacheBytes(self._pools.token_bytes)
+
+    def _rectangles(self, batch: Batch) -> Iterator[slice]:
+        first = real = width = past = 0
+        for number, (_, rows, start) in enumerate(batch.segments):
+            real, width, past = real + rows, max(width, rows), max(past, start)
+            members = number - first + 1
+            fits = past + width <= min(self._context, MOST_GATHERED // members)
+            if members > 1 and (not fits or members * width > 1.25 * real + _FREE_ROWS):
+                yield slice(first, number)
+                first, real, width, past = number, rows, rows, start
+        yield slice(first, None)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        self._pools.plan_copies(batch)
+        return torch.cat([self._run(batch, members) for members in self._rectangles(batch)])
+
+    def _run(self, batch: Batch, members: slice) -> torch.Tensor:
+        on_device = self._pools.on_device
+        first_row, rows, start = np.array(batch.segments[members], np.int64).T[:, :, None]
+        past, columns = int(start.max()), np.arange(rows.max())
+        steps, is_real = np.minimum(columns, rows - 1), columns < rows
+        in_batch, at = first_row + steps, np.arange(past + len(columns)) - (past - start)
+        history = slots_at(batch.table[members], at.clip(0, start + rows - 1))
+        real, slots = on_device(np.flatnonzero(is_real)), on_device(batch.slots[in_batch[is_real]])
+        cache = _PagedCache(self._pools, real, slots, on_device(history), past)
+        is_wanted = is_real & np.isin(in_batch, batch.wanted)
+        kept = np.flatnonzero(is_wanted.any(0))
+        logits, _ = self._transformer(
+            on_device(np.array(batch.tokens)[in_batch]),
+            on_device(kept),
+            on_device(start + steps) if self._context else None,
+            attention_mask=on_device((at >= 0).astype(np.int64)),
+            cache=cache,
+            use_cache=True,
+        )
+        return logits.flatten(0, 1)[on_device(np.flatnonzero(is_wanted[:, kept]))]
+
+
+def _wanted_among(batch: Batch, row: int, rows: int, offset: int = 0) -> list[int]:
+    return [wanted - row + offset for wanted in batch.wanted if row <= wanted < row + rows]
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    seen: dict[int, Any] = {}
+    copy.deepcopy(value, seen)
+    return [part for part in seen.values() if isinstance(part, torch.Tensor)]
+
+
+class OwnCacheForward:
+    """A state is a copy of transformers' own cache, and each piece is a call."""
+
+    def __init__(self, transformer: Transformer) -> None:
+        self._transformer = transformer
+        self._samples: dict[int, Any] = {}  # the first caches, by tokens read
+
+    def cache_bytes(self) -> CacheBytes:
+        (few, small), *_, (many, large) = (
+            (tokens, sum(part.nbytes for part in _tensors_in(cache)))
+            for tokens, cache in sorted(self._samples.items())
+        )
+        return CacheBytes(_COPIES * max(large - small, 0) // (many - few), small)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        tokens, _, no_columns = batch.inputs(self._transformer.device)
+        out = []
+        for row, rows, before, after in batch.pieces:
+            logits, cache = self._transformer(
+                tokens[None, row : row + rows],
+                no_columns.new_tensor(_wanted_among(batch, row, rows)),
+                cache=copy.deepcopy(before.layers["cache"]) if before else None,
+                use_cache=True,
+            )
+            if cache is None:
+                raise Unfit("it returns no cache")
+            after.layers["cache"] = cache
+            if len(self._samples) < 3:
+                self._samples[int(batch.positions[row]) + rows] = cache
+            out.append(logits[0])
+        return torch.cat(out)
+
+
+class UncachedForward:
+    """Keeps only the tokens, and reads a text from its start for every segment."""
+
+    def __init__(self, transformer: Transformer, blocks: int) -> None:
+        self._transformer, self._pools = transformer, Pools(blocks, transformer.device)
+        self._no_logits = torch.empty(0)
+
+    def cache_bytes(self) -> CacheBytes:
+        return CacheBytes(self._pools.token_bytes)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        tokens, on_device = batch.inputs(self._pools.device).tokens, self._pools.on_device
+        self._pools.plan_copies(batch)
+        pool, out = self._pools.write(0, on_device(batch.slots), tokens[:, None]), []
+        for table, (row, rows, start) in zip(batch.table, batch.segments, strict=True):
+            if wanted := _wanted_among(batch, row, rows, start):
+                text = pool[on_device(slots_at(table[None], np.arange(start + rows)[None])), 0]
+                logits, _ = self._transformer(text, tokens.new_tensor(wanted), use_cache=False)
+                out.append(logits[0])
+        if out:
+            self._no_logits = out[0][:0].clone()
+        return torch.cat(out) if out else self._no_logits

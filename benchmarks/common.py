@@ -2,10 +2,12 @@
 
 import json
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from specfed_mpi.command_line import build_parser, parse_settings
@@ -18,6 +20,17 @@ HERE = Path(__file__).parent
 RUN = [sys.executable, "-m", "specfed_mpi.run"]
 MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 SCRATCH = Path(tempfile.gettempdir(), "specfed-benchmarks")
+RELEASE = "e2a1b15"
+DOCUMENT_WORDS = 1700
+
+
+def documents(data: Path) -> Path:
+    """Runs of news lines, each of over 2,000 tokens."""
+    words, path = (data / "newstest2014.en").read_text().split(), SCRATCH / "documents.txt"
+    SCRATCH.mkdir(exist_ok=True)
+    starts = range(0, len(words) - DOCUMENT_WORDS, DOCUMENT_WORDS)
+    path.write_text("\n".join(" ".join(words[at : at + DOCUMENT_WORDS]) for at in starts))
+    return path
 
 
 def workload(data: Path, name: str, prompts: int) -> list[str]:
@@ -25,12 +38,13 @@ def workload(data: Path, name: str, prompts: int) -> list[str]:
     source = {
         "wmt14": [data / "newstest2014.en", "--template", "Translate to German: {prompt}"],
         "gsm8k": [data / "gsm8k_test.jsonl", "--field", "question"],
-        # Two kinds that nothing was tuned on: long prompts, and short ones with open answers.
+        # Nothing was tuned on these: long prompts, short ones with open answers, very long ones.
         "checking": [
             *(data / "gsm8k_test.jsonl", "--field", "question", "--template"),
             "Problem: {prompt}\nProposed solution: {answer}\nExplain whether it is right.",
         ],
         "stories": [data / "newstest2014.en", "--template", "Begin a story inspired by: {prompt}"],
+        "summaries": [documents(data), "--template", "{prompt}\nSummarise this news."],
     }[name]
     return [
         "--prompts",
@@ -72,6 +86,16 @@ def run_ours(flags: list[str], program: list[str] = RUN) -> Path:
     return out
 
 
+def released() -> list[str]:
+    """A rank's program in the last release, from git's history."""
+    folder = SCRATCH / RELEASE
+    if not folder.exists():
+        archive = SCRATCH / f"{RELEASE}.tar"
+        check_output(["git", "-C", str(HERE.parent), "archive", "-o", str(archive), RELEASE])
+        shutil.unpack_archive(archive, folder)
+    return ["env", f"PYTHONPATH={folder}", sys.executable, "-P", *RUN[1:]]
+
+
 def summary_of(out: Path) -> dict:
     return json.loads((out / "summary.json").read_text())
 
@@ -96,13 +120,16 @@ def contest(options, title, ours, others, once=()):
     """
     print(f"\n{title}", flush=True)
     entrants = {name: run for name, run in (ours | others).items() if name not in options.skip}
-    speeds = {name: [] for name in entrants}
+    speeds, seconds = {name: [] for name in entrants}, {}
     for repeat in range(options.repeats):
         for name, run in entrants.items():
             if not repeat or name not in once:
+                began = time.perf_counter()
                 speeds[name].append(run())
+                seconds[name] = time.perf_counter() - began
     for name, values in speeds.items():
         line = f"  {name:32} {statistics.median(values):8.2f} tokens/s, n={len(values)}"
+        line += f" of {seconds[name]:.0f} s"
         for own in (own for own in ours if own in speeds and name in others):
             ratios = [first / other for first, other in zip(speeds[own], values, strict=False)]
             line += (

@@ -17,6 +17,7 @@ from common import (
     contest,
     new_out,
     peer,
+    released,
     run_ours,
     script,
     settings_of,
@@ -30,10 +31,26 @@ from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.metrics import read_table
 
 PAPER = ["--protocol", "redistribute", "--uplink-k", "320", "--uplink-dtype", "float16"]
+# Each engine's fastest settings on a processor with AVX-512, by bits and by whether it is a batch.
+BEST = {
+    (16, False): {"C": "bfloat16", "F": "bfloat16"},
+    (16, True): {"C": "bfloat16", "F": "bfloat16"},
+    (8, False): {"C": "int8", "F": "int8,bfloat16=0,group=128"},
+    (8, True): {"C": "int8", "F": "int8,bfloat16=0,group=128"},
+}
 
 
 def ours(flags, *extra):
     return speed_of(run_ours([*flags, *map(str, extra)]))
+
+
+def prompts_of(options, name, usual):
+    return workload(options.data, name, options.prompts or (2 if name == "summaries" else usual))
+
+
+def race(options, title, ours, others, once=()):
+    chosen = {name: run for name, run in others.items() if name in (options.peers or others)}
+    contest(options, title, ours, chosen, once)
 
 
 def in_both_types(options, flags):
@@ -44,26 +61,46 @@ def in_both_types(options, flags):
     return entrants
 
 
-def batch(options, name):
-    flags = workload(options.data, name, 32)
-    peers = {x: partial(peer, flags, x, options.dtype, options.peer_batch) for x in "AB"}
-    slow = {
-        "A in float32": partial(peer, flags, "A", "float32", 32),
-        "C": partial(peer, flags, "C", "float16", 1),
+def engines(flags, batch_size, bits):
+    """The loops on llama.cpp and OpenVINO."""
+    return {
+        letter + loop: partial(peer, flags, letter + loop, dtype, batch_size)
+        for letter, dtype in BEST[bits, batch_size > 1].items()
+        for loop in ("", "B")
     }
-    contest(options, f"{name}, 32 prompts", in_both_types(options, flags), peers | slow, once=slow)
+
+
+def batch(options, name):
+    flags = prompts_of(options, name, 32)
+    peers = {x: partial(peer, flags, x, options.dtype, options.peer_batch) for x in "AB"}
+    peers |= engines(flags, options.peer_batch, 16)
+    slow = {"A in float32": partial(peer, flags, "A", "float32", 32)}
+    race(options, f"{name}, a batch", in_both_types(options, flags), peers | slow, once=slow)
 
 
 def single(options, name):
-    flags = [*workload(options.data, name, 4), "--batch-size", "1"]
+    flags = [*prompts_of(options, name, 4), "--batch-size", "1"]
     peers = {letter: partial(peer, flags, letter, options.dtype, 1) for letter in "AB"}
-    peers["C"] = partial(peer, flags, "C", "float16", 1)
-    contest(options, f"{name}, one sequence at a time", {"ours": partial(ours, flags)}, peers)
+    peers |= engines(flags, 1, 16)
+    peers["release"] = lambda: speed_of(run_ours(flags, released()))
+    race(options, f"{name}, one sequence at a time", {"ours": partial(ours, flags)}, peers)
+
+
+def batch_int8(options, name):
+    flags = prompts_of(options, name, 32)
+    entrants = {"ours": partial(ours, flags, "--dtype", "int8")}
+    race(options, f"{name}, a batch in 8 bits", entrants, engines(flags, options.peer_batch, 8))
+
+
+def single_int8(options, name):
+    flags = [*prompts_of(options, name, 4), "--batch-size", "1"]
+    entrants = {"ours": partial(ours, flags, "--dtype", "int8")}
+    race(options, f"{name}, one sequence at a time in 8 bits", entrants, engines(flags, 1, 8))
 
 
 def one_worker(options, name):
     flags = [
-        *workload(options.data, name, 4),
+        *prompts_of(options, name, 4),
         "--batch-size",
         "1",
         "--workers",
@@ -108,7 +145,7 @@ def needed_operations(flags, out):
 
 
 def large(options, name):
-    flags = workload(options.data, name, 128)
+    flags = prompts_of(options, name, 128)
     limit, out = script("limits.py")["float32 GFLOP/s"], run_ours(flags)
     rate = needed_operations(flags, out) / 1e9 / summary_of(out)["generation_seconds"]
     title = f"{name}, 128 prompts: {rate:.0f} needed GFLOP/s, {rate / limit:.0%} of {limit:.0f}"
@@ -117,7 +154,7 @@ def large(options, name):
         "A": partial(peer, flags, "A", options.dtype, 64),
         "ours at batch 128": partial(ours, flags, "--gamma", 0, "--batch-size", 128),
     }
-    contest(options, title, entrants, others, once=entrants | others)
+    race(options, title, entrants, others | engines(flags, 64, 16), once=entrants | others)
 
 
 def slow_link(options, name):
@@ -169,15 +206,16 @@ def start(options, name):
 
 
 def main():
-    cases = {
-        case.__name__: case for case in (batch, single, one_worker, auto, large, slow_link, start)
-    }
+    every = (batch, single, batch_int8, single_int8, one_worker, auto, large, slow_link, start)
+    cases = {case.__name__: case for case in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds newstest2014.en and gsm8k_test.jsonl")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--workloads", nargs="+", default=["wmt14", "gsm8k"])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer-batch", type=int, default=32, help="for A and B")
+    parser.add_argument("--peer-batch", type=int, default=32, help="the peers' batch size")
+    parser.add_argument("--prompts", type=int, help="instead of each case's own number")
+    parser.add_argument("--peers", nargs="+", help="only these, such as F or release")
     parser.add_argument("--skip", nargs="+", default=[], help="entrants, such as C")
     options = parser.parse_args()
     limits = script("limits.py")

@@ -1,7 +1,11 @@
-"""What this machine can do at best, and a worker's forward pass against that."""
+"""What this machine can do at best: python benchmarks/limits.py [DTYPE ...]
+
+Each DTYPE adds the times of a worker's forward pass.
+"""
 
 import json
 import statistics
+import sys
 import time
 
 import numpy as np
@@ -32,6 +36,7 @@ def limits():
         PackedMatrix([weight.bfloat16()], None, Packing()),
         2 * 384 * weight.numel() / 1e9,
     )
+    quantised = PackedMatrix([weight], None, Packing(quantise=True))
     large = torch.ones(2**16, 4096)
     streamed = PackedMatrix([large], None, Packing())
     reading = min(seconds(torch.sum, large), seconds(streamed, np.ones((1, 4096), np.float32)))
@@ -40,24 +45,31 @@ def limits():
         "memory GB/s": large.nbytes / 1e9 / reading,
         "float32 GFLOP/s": operations / min(in_torch, seconds(packed, inputs.numpy())),
         "float32 GFLOP/s, torch alone": operations / in_torch,
+        "int8 GOP/s": operations / seconds(quantised, inputs.numpy()),
         "bfloat16 GFLOP/s": operations / seconds(torch.mm, inputs.bfloat16(), weight.bfloat16().T),
     }
 
 
-def forward_passes():
-    model = LocalModel(Choice(LARGE))
+def runner_of(name, dtype, blocks):
+    model = LocalModel(Choice(name, dtype=dtype))
     model.fetch()
-    runner = model.load(Vocabulary([model.card]).worker_view(0), blocks=8)
+    model.load()
+    return model.runner(Vocabulary([model.card]).worker_view(0), blocks, states=0)
+
+
+def forward_passes(dtype):
+    runner = runner_of(LARGE, dtype, blocks=8)
     runner.cache.admit(0, list(range(100, 164)))
     return {
-        f"1.7B ms for {rows} tokens": 1000
-        * seconds(runner.logits, [Feed(0, 0, [5] * rows, rows)], pick=statistics.median)
-        for rows in (1, 4, 8, 16)
+        f"1.7B in {dtype}, ms for {rows} tokens": 1000
+        * seconds(runner.logits, [Feed(0, (5,) * rows, rows)], pick=statistics.median)
+        for rows in (1, 4, 8, 16, 32)
     }
 
 
 if __name__ == "__main__":
     use_threads(this_machine().cores)
-    print(
-        json.dumps({name: round(value, 1) for name, value in (limits() | forward_passes()).items()})
-    )
+    results = limits()
+    for dtype in sys.argv[1:]:
+        results |= forward_passes(dtype)
+    print(json.dumps({name: round(value, 1) for name, value in results.items()}))

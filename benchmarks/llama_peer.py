@@ -7,14 +7,14 @@ import llama_cpp
 import numpy as np
 import torch
 from common import SCRATCH
+from ragged import RaggedModel
 from transformers import AutoModelForCausalLM
 
 
 def convert(name, dtype, path):
     """A Llama checkpoint as 16-bit GGUF, without a tokenizer, since it is fed ids."""
     model = AutoModelForCausalLM.from_pretrained(name)
-    config, partial = model.config, path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "llama")
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -43,29 +43,56 @@ def convert(name, dtype, path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    partial.rename(path)
 
 
-class LlamaCppModel:
-    def __init__(self, name, dtype):
-        path = SCRATCH / f"{name.replace('/', '-')}-{dtype}.gguf"
-        if not path.exists():
-            SCRATCH.mkdir(exist_ok=True)
-            convert(name, dtype, path)
-        threads = len(os.sched_getaffinity(0))
-        options = {"n_ctx": 1024, "n_threads": threads, "n_threads_batch": threads}
-        self.model = llama_cpp.Llama(str(path), **options, flash_attn=True, verbose=False)
+def file_of(name, dtype):
+    path = SCRATCH / f"{name.replace('/', '-')}-{dtype}.gguf"
+    if not path.exists():
+        SCRATCH.mkdir(exist_ok=True)
+        partial = path.with_suffix(".partial")
+        if dtype == "int8":
+            options = llama_cpp.llama_model_quantize_default_params()
+            options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+            source = file_of(name, "bfloat16")
+            assert not llama_cpp.llama_model_quantize(bytes(source), bytes(partial), options)
+        else:
+            convert(name, dtype, partial)
+        partial.rename(path)
+    return path
 
-    def start(self):
-        pass
 
-    def probabilities(self, tokens, mask):
-        model, tokens = self.model, tokens[0].tolist()
-        model.n_tokens = model.longest_token_prefix(
-            model.input_ids[: model.n_tokens].tolist(), tokens[:-1]
-        )
-        model.eval(tokens[model.n_tokens :])
-        logits = np.ctypeslib.as_array(
-            llama_cpp.llama_get_logits_ith(model.ctx, -1), (1, model.n_vocab())
-        )
-        return torch.from_numpy(logits).softmax(-1)
+class LlamaCppModel(RaggedModel):
+    def __init__(self, name, dtype, sequences, length, unified=True, flash=True, rows=512):
+        llama_cpp.llama_backend_init()
+        path, defaults = file_of(name, dtype), llama_cpp.llama_model_default_params()
+        model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
+        options = llama_cpp.llama_context_default_params()
+        options.n_threads = options.n_threads_batch = len(os.sched_getaffinity(0))
+        options.n_ctx = options.n_batch = sequences * -(-length // 256) * 256
+        options.n_seq_max, options.n_ubatch = sequences, rows
+        options.kv_unified, options.flash_attn_type = unified, flash
+        self.context = llama_cpp.llama_init_from_model(model, options)
+        self.memory = llama_cpp.llama_get_memory(self.context)
+        self.batch = llama_cpp.llama_batch_init(options.n_batch, 0, 1)
+        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+
+    def cut(self, sequence, length):
+        llama_cpp.llama_memory_seq_rm(self.memory, sequence, length, -1)
+
+    def share(self, sequence, length):
+        llama_cpp.llama_memory_seq_cp(self.memory, 0, sequence, -1, -1)
+
+    def read(self, pieces, wanted=1):
+        batch, row = self.batch, 0
+        for sequence, start, tokens in pieces:
+            for offset, token in enumerate(tokens):
+                batch.token[row], batch.pos[row] = token, start + offset
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                batch.logits[row] = offset >= len(tokens) - wanted
+                row += 1
+        batch.n_tokens = row
+        assert not llama_cpp.llama_decode(self.context, batch)
+        if wanted:
+            logits = llama_cpp.llama_get_logits(self.context)
+            return np.ctypeslib.as_array(logits, (wanted * len(pieces), self.vocabulary))
+        return None

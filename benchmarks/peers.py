@@ -1,8 +1,10 @@
 """The other ways to run the ensemble: python benchmarks/peers.py PEER DTYPE BATCH [run flags]
 
-A: the plain transformers loop.  B: one drawn model per token.  C: A's loop on llama.cpp.
+A: the plain transformers loop.  B: one drawn model per token.
+C and F: A's loop on llama.cpp and on OpenVINO.  CB and FB: B's loop on those.
 D: transformers' assisted generation, for one worker.  Prints one line of JSON.
-On a CPU, A and C sample with our noise, so in float32 they make the very tokens that we do.
+An engine's options follow its type, as in int8,flash=0.
+On a CPU, A, C and F sample with our noise, so in float32 they make the very tokens that we do.
 """
 
 import json
@@ -97,38 +99,52 @@ def assisted(models, batch, settings):
     yield {index: output[0, len(prompt) :].tolist()}
 
 
+def load(peer, name, dtype, sequences, length):
+    """Room for `sequences` of `length` tokens, where the engine must be told."""
+    dtype, *pairs = dtype.split(",")
+    options = {key: int(value) for key, value in (pair.split("=") for pair in pairs)}
+    if peer.startswith("C"):
+        from llama_peer import LlamaCppModel
+
+        return LlamaCppModel(name, dtype, sequences, length, **options)
+    if peer.startswith("F"):
+        from openvino_peer import OpenVinoModel
+
+        return OpenVinoModel(name, dtype, sequences, length, **options)
+    return TransformersModel(name, dtype)
+
+
 @torch.inference_mode()
 def main(peer, dtype, batch_size, *flags):
     settings, batch_size = settings_of(list(flags)), int(batch_size)
     random.seed(settings.seed)
     torch.manual_seed(settings.seed)
     tokenizer = AutoTokenizer.from_pretrained(settings.workers[0])
-    if peer == "C":
-        from llama_peer import LlamaCppModel as Model
-    else:
-        Model = TransformersModel
-    models = [Model(name, dtype) for name in settings.workers + [settings.draft] * (peer == "D")]
+
+    def encode(prompt):
+        messages = prompt.conversation(settings).messages
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    prompts = sorted(((p.index, encode(p)) for p in Selection(settings)), key=lambda p: len(p[1]))
+    room = min(batch_size, len(prompts)), len(prompts[-1][1]) + settings.max_new_tokens
+    names = settings.workers + [settings.draft] * (peer == "D")
+    models = [load(peer, name, dtype, *room) for name in names]
     if (device := device_of(settings)) == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for every new length
         for model in models:
             model.model.to(device)
 
     def steps(batch):
         if peer == "D":
             return assisted(models, batch, settings)
-        return ensemble_loop(models, batch, settings, tokenizer.eos_token_id, peer == "B")
+        return ensemble_loop(models, batch, settings, tokenizer.eos_token_id, peer.endswith("B"))
 
-    def encode(prompt):
-        messages = prompt.conversation(settings).messages
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-
-    selection = Selection(settings)
     if settings.max_new_tokens > 1:  # untimed, to page the weights in; not when timing the start
         for model in models:
             model.start()
             tokens = torch.tensor([[5, 6]], device=device)
             model.probabilities(tokens, torch.ones_like(tokens)).cpu()
     began, outputs = time.perf_counter(), {}
-    prompts = sorted(((p.index, encode(p)) for p in selection), key=lambda pair: len(pair[1]))
     for start in range(0, len(prompts), batch_size):
         for step in steps(prompts[start : start + batch_size]):
             for index, tokens in step.items():

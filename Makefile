@@ -3,7 +3,7 @@ PYTHON ?= python3
 RANKS ?= 3
 BIN := .venv/bin
 
-.PHONY: setup run test lint
+.PHONY: setup run test check-gpu lint
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
@@ -16,6 +16,11 @@ run: setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The GPU tests' essentials, then the benchmark's headline cases. Downloads nothing.
+check-gpu: setup
+	$(BIN)/python -m pytest -v -m 'gpu and not thorough' tests/test_gpu.py
+	$(BIN)/python benchmarks/gpu.py --quick $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,9 +1,11 @@
 """The paper's shapes on one GPU, beside peers A and B: python benchmarks/gpu.py
 
-Needs an 80 GB GPU, and 56 GB in the temporary folder. --tiny checks the command on a CPU.
+Needs an 80 GB GPU, and 56 GB in the temporary folder. --quick runs the headline cases on smaller
+models, which need 16 GB and 8 GB. --tiny checks the command on a CPU.
 """
 
 import argparse
+import gc
 import statistics
 import sys
 from functools import partial
@@ -14,7 +16,10 @@ from common import HERE, contest, new_out, peer, run_ours, speed_of, summary_of
 from limits import seconds
 from transformers.utils import logging
 
+from specfed_mpi.errors import InputError
+from specfed_mpi.models.cache import blocks_for
 from specfed_mpi.models.choice import Choice
+from specfed_mpi.models.device import choose_device
 from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
@@ -25,14 +30,13 @@ from specfed_mpi.transport.wire import Wire
 
 
 def folder(options, name, vocabulary=32_000):
-    shape = (shapes.TINY if options.tiny else shapes.PAPER)[name]
-    return shapes.model_folder(shape, vocabulary, options.device)
+    return shapes.model_folder(options.shapes[name], vocabulary, options.device)
 
 
-def job(options, prompts, workers=("7B", "13B"), vocabulary=32_000):
+def job(options, prompts, workers=("small", "large"), vocabulary=32_000):
     return [
         *("--workers", *(folder(options, name, vocabulary) for name in workers)),
-        *("--draft", folder(options, "68M", vocabulary)),
+        *("--draft", folder(options, "draft", vocabulary)),
         *("--prompts", shapes.prompts_file(prompts), "--max-new-tokens", str(options.new_tokens)),
         *("--device", options.device, "--gpu-mode", options.mode),
     ]
@@ -53,20 +57,22 @@ def bandwidth(options):
     return source.nbytes / min(reading, copying / 2)
 
 
-def verify_seconds(options, name, context=128):
+def verify_seconds(options, name, context):
     """With the noise, the Top-K and the copy to the host. Also returns the bytes to be read."""
     model = LocalModel(Choice(folder(options, name), options.device, "auto", options.mode))
-    footprint, view = model.fetch(), Vocabulary([model.card]).worker_view(0)
-    runner, ids = model.load(view, blocks=8), torch.from_numpy(view.ids).to(model.device)
+    view = Vocabulary([model.card]).worker_view(0)
+    model.fetch()
+    footprint, ids = model.load(), torch.from_numpy(view.ids).to(model.device)
+    print(f"  {name} takes the route '{model.route.name}'.", *footprint.notes, flush=True)
+    runner = model.runner(view, blocks=blocks_for(context) + 2, states=0)
     runner.cache.admit(0, list(range(2, 2 + context)))
     race = Race(Wire(2, len(ids)), 10, 32, view.ids, uses_triton=options.mode != "plain")
     places = [Place(0, 0, 0, position) for position in range(5)]
 
     def verify():
-        race.answer(Draws(Sampling(), runner.logits([Feed(0, 0, [5] * 5, 5)]), places, ids), 1)
+        race.answer(Draws(Sampling(), runner.logits([Feed(0, (5,) * 5, 5)]), places, ids), 1)
 
-    _, heads, dimension = model.card.cache_shape
-    unread_embedding = 2 * len(ids) * heads * dimension
+    unread_embedding = 2 * len(ids) * options.shapes[name][1]
     size = footprint.weight_bytes - unread_embedding + context * footprint.token_bytes
     return seconds(verify, pick=statistics.median), size
 
@@ -74,35 +80,43 @@ def verify_seconds(options, name, context=128):
 def verification(options):
     limit = bandwidth(options)
     print(f"\nVerifying 5 tokens, against {limit / 1e9:.0f} GB/s (target: 70%)")
-    for name in ("7B", "13B"):
-        time, size = verify_seconds(options, name)
+    for name, context in [("small", 128), ("large", 128), ("small", 2000)]:
+        time, size = verify_seconds(options, name, context)
+        gc.collect()
         torch.cuda.empty_cache()
-        print(f"  {name}: {1000 * time:.2f} ms, {size / time / limit:.0%}", flush=True)
+        print(
+            f"  {name}, after {context} tokens: {1000 * time:.2f} ms, {size / time / limit:.0%}",
+            flush=True,
+        )
 
 
-def against_peers(options, title, flags, letters, peer_batch):
+def against_peers(options, title, flags, peer_batch):
+    letters = "A" if options.quick else "AB"
     peers = {letter: partial(peer, flags, letter, "bfloat16", peer_batch) for letter in letters}
     entrants = {
         f"ours at a simulated {rate}": lambda rate=rate: speed_of(simulated(flags, rate))
-        for rate in (0.76, 0.49)
+        for rate in (0.76, 0.49)[: 1 if options.quick else 2]
     }
     contest(options, title, entrants, peers)
 
 
 def single(options):
     title = "One sequence at a time (targets: 4× A and 2× B at 0.76; 3× A at 0.49)"
-    against_peers(options, title, [*job(options, 4), "--batch-size", "1"], "AB", 1)
+    against_peers(
+        options, title, [*job(options, 2 if options.quick else 4), "--batch-size", "1"], 1
+    )
 
 
 def batch(options):
-    title = "256 prompts of uneven length (target: 2× A)"
-    against_peers(options, title, job(options, 256), "AB", options.peer_batch)
+    prompts = 64 if options.quick else 256
+    title = f"{prompts} prompts of uneven length (target: 2× A)"
+    against_peers(options, title, job(options, prompts), options.peer_batch)
 
 
 def overhead(options):
     """One worker, so that no two forward passes overlap."""
     times = new_out()
-    out = simulated([*job(options, 64, ["7B"], 152_000), "--batch-size", "64"], 0.76, times)
+    out = simulated([*job(options, 64, ["small"], 152_000), "--batch-size", "64"], 0.76, times)
     forward = sum(float(path.read_text()) for path in times.iterdir())
     rounds = read_table(out, "rounds")
     parts = ("broadcast", "gather", "verify", "record")
@@ -117,21 +131,25 @@ def overhead(options):
 def main():
     cases = {case.__name__: case for case in (verification, single, batch, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
-    parser.add_argument("--mode", choices=["plain", "fused", "graphs"], default="graphs")
+    parser.add_argument("--cases", nargs="+", choices=cases)
+    parser.add_argument("--mode", choices=["auto", "plain", "fused", "graphs"], default="auto")
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--peer-batch", type=int, default=64, help="the most that memory holds")
+    parser.add_argument("--quick", action="store_true", help="the headline cases, on 1B and 3B")
     parser.add_argument("--tiny", action="store_true", help="small shapes, on the CPU")
     options = parser.parse_args()
     options.device, options.skip = "cpu" if options.tiny else "cuda", []
-    if options.tiny:
-        options.mode = "plain"
-    elif not torch.cuda.is_available():
-        parser.error("there is no GPU here. --tiny checks the command on a CPU.")
+    options.shapes = (
+        shapes.TINY if options.tiny else shapes.QUICK if options.quick else shapes.PAPER
+    )
+    try:
+        choose_device(options.device)
+    except InputError as error:
+        parser.error(f"{error} --tiny checks the command on a CPU.")
     logging.disable_progress_bar()
     print("tiny shapes on the CPU" if options.tiny else torch.cuda.get_device_name(), options.mode)
-    for case in options.cases:
+    for case in options.cases or list(cases)[: 3 if options.quick else None]:
         cases[case](options)
 
 

@@ -28,8 +28,8 @@ def simulate(acceptance):
 
     def guesses(*arguments):
         return [
-            Guess(guess.token ^ (draw.random() >= acceptance), "draft", ("draft", 5))
-            for guess in real_guesses(*arguments)
+            [Guess(best.token ^ (draw.random() >= acceptance), "draft", ("draft", 5))]
+            for best, *_ in real_guesses(*arguments)
         ]
 
     Race.guesses = guesses
@@ -38,10 +38,10 @@ def simulate(acceptance):
 
 
 def time_forward_passes(seconds):
-    real_load = LocalModel.load
+    real_runner = LocalModel.runner
 
-    def load(model, *arguments):
-        runner = real_load(model, *arguments)
+    def timed_runner(model, *arguments):
+        runner = real_runner(model, *arguments)
         forward = runner._forward
 
         def timed(batch):
@@ -54,7 +54,7 @@ def time_forward_passes(seconds):
         runner._forward = timed
         return runner
 
-    LocalModel.load = load
+    LocalModel.runner = timed_runner
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 #!/bin/bash
-# One GPU per rank, on as many nodes as that takes:
+# One GPU per worker. Rank 0 shares one for the draft, and needs none without a draft:
 #   sbatch -A ACCOUNT -p PARTITION jobs/gpu.sbatch [flags of the run]
-# For M workers, add --ntasks=M+1 before the script's name.
+# For N nodes of G workers, add --nodes=N --gpus-per-node=G --ntasks=N*G+1 before the script's name.
 #SBATCH --job-name=specfed
 #SBATCH --ntasks=3
-#SBATCH --gpus-per-task=1
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=2
 #SBATCH --cpus-per-task=4
 #SBATCH --mem-per-cpu=12G
 #SBATCH --time=04:00:00

@@ -22,14 +22,18 @@ import tiny
 import torch
 from mpi_jobs import World
 from runners import exercise, loaded, runner_of
-from transformers import AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.utils import logging
 
 from specfed_mpi.errors import InputError, cause_of
 
-# The rule: a type is left out if it cannot predict text from text alone.
-NOT_TEXT_DECODERS = {
+# The rule: a type is left out if transformers, as installed, cannot predict text from text with it.
+LEFT_OUT = {
+    "gemma3n": "its image layers need timm; gemma3n_text is its decoder",
     "musicgen": "it decodes audio",
     "musicgen_melody": "it decodes audio",
     "gemma4_assistant": "it needs another model's hidden states",
@@ -41,7 +45,9 @@ NEW_TOKENS = 16
 
 def save(model_type, folder, dtype=torch.bfloat16):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(shrink.config_of(model_type))
+    config = shrink.config_of(model_type)
+    is_whole = config.sub_configs and model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    model = (AutoModelForImageTextToText if is_whole else AutoModelForCausalLM).from_config(config)
     tiny.nudge_weights(model, 0)
     model.generation_config.eos_token_id = 1
     for parameter in model.parameters():  # buffers stay float32, as they do in real checkpoints
@@ -89,7 +95,7 @@ def main():
     logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     for model_type in options.types:
-        outcome, reason = "left out", NOT_TEXT_DECODERS.get(model_type)
+        outcome, reason = "left out", LEFT_OUT.get(model_type)
         if not reason:
             with tempfile.TemporaryDirectory() as folder:
                 world = None if options.no_jobs else World(Path(folder))

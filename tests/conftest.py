@@ -8,6 +8,11 @@ import pytest
 from specfed_mpi.system.launch import prepare_environment
 
 prepare_environment()
+# Jobs take a GPU where there is one, and most tests compare with a CPU's float32.
+if any(argument.split()[:1] == ["gpu"] for argument in sys.argv):
+    os.environ["TEST_GPU"] = "1"  # for the processes that share the tests
+if not os.environ.get("TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import torch
 
@@ -18,6 +23,9 @@ import tiny
 from hypothesis import Phase, settings
 from mpi_jobs import MpiWorld, World
 from transformers.utils import logging
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.models.device import choose_device
 
 # An environment that is not activated still has its own mpirun.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -31,6 +39,15 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Asking for the GPU tests where none can run is an error, and not a row of skips."""
+    if config.option.markexpr.split()[:1] == ["gpu"]:
+        try:
+            choose_device("cuda")
+        except InputError as error:
+            raise pytest.UsageError(f"The GPU tests cannot run. {error}") from None
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ FORBIDDEN = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "lift_fresh
 KERNELS = ("attend_tile", "join_splits")
 
 
-class _Tape(TorchDispatchMode):
+class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -46,7 +46,7 @@ class _TapedKernel:
 
 class Replayer:
     def record(self, run):
-        tape = _Tape()
+        tape = Tape()
         kernels = {name: _TapedKernel(tape, getattr(pages, name)) for name in KERNELS}
         with mock.patch.multiple(pages, **kernels), tape:
             result = run()

@@ -85,11 +85,15 @@ _OWN = {
         "o_groups": 2,
     },
     "dots3_note_text": {
-        "per_layer_config": {1: {"qk_nope_head_dim": 24}, 3: {"qk_nope_head_dim": 24}},
+        "per_layer_config": {
+            1: {"qk_nope_head_dim": 24, "head_dim": 32},
+            3: {"qk_nope_head_dim": 24, "head_dim": 32},
+        },
         "layer_types": ["full_attention", "sliding_attention"] * 2,
-        "use_dsa": True,
+        "head_dim": 24,
     },
     "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<image>": 299, "<|extra_200|>": 298}},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": _SHARING | {"intermediate_size": 48},
     "gemma4_text": _SHARING | {"global_head_dim": 32},
@@ -98,7 +102,9 @@ _OWN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "mllama_text_model": {"cross_attention_layers": [1]},
     "qwen4_exp_text": _INDEXER
     | {"ple_layer_ids": [1], "ple_embed_dim": 32, "split_ngram_parts": 1},
     "reformer": {
@@ -108,6 +114,8 @@ _OWN = {
         "local_attn_chunk_length": 8,
     },
     "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
+    "xlm": {"causal": True},
+    "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -146,4 +154,5 @@ def config_of(model_type):
     for name in full.sub_configs:
         if (part := getattr(full, name)) and name not in options:
             options[name] = _options(part) | {"model_type": part.model_type}
+            options[name] |= {"depth": 1} if "depth" in _fields(part) else {}
     return type(full)(**options)

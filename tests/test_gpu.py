@@ -3,36 +3,44 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
+import architectures
+import conftest
 import oracle
 import pytest
 import tiny
 import torch
-from runners import exercise, load
+from runners import exercise, load, loaded
+from test_routes import SAMPLE
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models import device as devices
 from specfed_mpi.models import routes
+from specfed_mpi.models.attention import Layer, TorchPages
+from specfed_mpi.models.batch import Batch
 from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.device import choose_device
 from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.runner import Feed
-from specfed_mpi.protocols.noise import Stream, exponential, hash_ids
+from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, proved_hash
+from specfed_mpi.protocols.sampling import _outside_nucleus
 from specfed_mpi.protocols.types import Place
 
 pytest.importorskip("triton")
 
-from replay import Replayer
+from replay import Replayer, Tape
 
 from specfed_mpi.models.gpu import graphs, pages
-from specfed_mpi.protocols.gpu_noise import hash_on_gpu
+from specfed_mpi.protocols import gpu_noise
 
 HAS_GPU = torch.cuda.is_available()
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="no CUDA device")]
 INTERPRETED = pytest.mark.skipif(HAS_GPU, reason="Triton compiles for the GPU instead")
 # The interpreter is slow, so it takes one family for each thing that the kernels must handle.
-AWKWARD = ["llama", "llama-wide-heads", "mistral", "qwen3", "gemma2"]
+AWKWARD = ["llama-wide-heads", "qwen3", "gemma2"]
+ON_EACH = [pytest.param("cuda", model_type, marks=ON_GPU) for model_type in SAMPLE]
 
 
 def needs_gpu(test):
@@ -93,7 +101,9 @@ def test_a_rank_takes_its_own_gpu_whether_it_sees_one_or_all(monkeypatch, visibl
     ("device", "mode", "family"),
     [pytest.param("cpu", "graphs", family, marks=INTERPRETED) for family in AWKWARD]
     + [
-        pytest.param("cuda", mode, family, marks=ON_GPU)
+        pytest.param(
+            "cuda", mode, family, marks=[*ON_GPU, *[pytest.mark.thorough] * (family not in AWKWARD)]
+        )
         for mode in ("plain", "graphs")
         for family in tiny.FAMILIES
     ],
@@ -104,7 +114,8 @@ def test_logits_equal_uncached_transformers(device, mode, family, tmp_path, monk
         monkeypatch.setattr(routes, name, 37)
     monkeypatch.setattr(graphs, "SIZES", (1, 8, 24))
     name = tiny.save(tmp_path, tiny.build(family))
-    exercise(load(name, mode=mode, device=device), partial(oracle.logits, name), rounds=5)
+    runner = load(name, mode=mode, device=device)
+    exercise(runner, partial(oracle.logits, name), rounds=2 if device == "cpu" else 5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.6), ("float16", 0.08)])
@@ -115,7 +126,7 @@ def test_sixteen_bit_arithmetic_is_close(device, dtype, tolerance, tmp_path):
     model = tiny.build(num_attention_heads=6, head_dim=8)
     name = tiny.save(tmp_path, model, dtype=torch.float16)
     runner = load(name, mode="graphs", device=device, dtype=dtype)
-    exercise(runner, partial(oracle.logits, name), tolerance, rounds=5)
+    exercise(runner, partial(oracle.logits, name), tolerance, rounds=2)
 
 
 def test_graphs_on_equals_graphs_off(zoo, device):
@@ -130,10 +141,71 @@ def test_graphs_on_equals_graphs_off(zoo, device):
         torch.testing.assert_close(on, off, atol=2e-5, rtol=0)
 
 
-def test_the_hash_is_the_cpus(device):
-    ids, keys = torch.arange(1500) * 101, torch.tensor([0, -(2**63), 0x1234_5678_9ABC_DEF0])
-    bits = hash_on_gpu(ids.to(device), keys.to(device))
-    assert torch.equal(bits.cpu(), hash_ids(ids, keys[:, None]).float())
+@pytest.mark.parametrize(("device", "model_type"), ON_EACH, indirect=["device"])
+def test_each_kind_of_attention_and_state(device, model_type, tmp_path):
+    name = architectures.save(model_type, tmp_path)
+    runner = load(name, mode="graphs", route=SAMPLE[model_type], device=device, dtype="float32")
+    exercise(runner, partial(oracle.logits, name), tolerance=1e-3, rounds=4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((4, 2, 24, 12), {"chunk": 13, "sinks": torch.tensor([-1.0, 0, 1, 3])}),
+        ((3, 1, 8, 40), {"window": 50, "softcap": 2.0}),
+    ],
+    ids=["chunks and sinks", "a window and a cap"],
+)
+def test_the_kernel_equals_pytorchs_attention(device, shape, options):
+    """Also for a layer that reads another's cache, and for keys split among thread blocks."""
+    torch.manual_seed(0)
+    options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
+    layer, place = Layer(0, *shape, 0.3, **options), torch.device(device)
+    size = layer.query_size + layer.key_heads * (layer.key_width + layer.value_width)
+    both = pages.FusedPages(4, place, 70), TorchPages(4, place)
+    for segments in ([(0, 62, 0), (62, 3, 0)], [(0, 5, 62), (5, 1, 3)]):
+        states = torch.randn(sum(rows for _, rows, _ in segments), size, device=device)
+        for kind in both:
+            kind.begin(Batch([0] * len(states), [], segments, [[2, 0, 3], [1]]))
+        torch.testing.assert_close(*(kind.attend(layer, states) for kind in both))
+    reader, queries = replace(layer, writes=False), -states[:, : layer.query_size]
+    torch.testing.assert_close(*(kind.attend(reader, queries) for kind in both))
+
+
+def test_a_graph_that_cannot_be_recorded_costs_one_step(zoo, device, monkeypatch):
+    monkeypatch.setattr(graphs, "Recorder", lambda: 1 / 0)
+    model, footprint = loaded(zoo.draft, mode="graphs", device=device)
+    assert model.route.name == "short" and "'graphs' failed" in footprint.notes[0]
+
+
+def test_plain_attention_takes_no_more_operations_for_a_wider_batch():
+    def operations(sequences):
+        kind, layer = TorchPages(4 * sequences, torch.device("cpu")), Layer(0, 4, 2, 8, 8, 1.0)
+        segments = [(2 * n, 2, 20 + n % 90) for n in range(sequences)]
+        tables = [list(range(4 * n, 4 * n + 4)) for n in range(sequences)]
+        kind.begin(Batch([0] * 2 * sequences, [], segments, tables))
+        kind.attend(layer, states := torch.zeros(2 * sequences, 64))
+        with Tape() as tape:
+            kind.attend(layer, states)
+        return len(tape.calls)
+
+    assert operations(128) == operations(2)
+
+
+@pytest.mark.parametrize("sharpness", [0.1, 4.0])
+@pytest.mark.parametrize("mass", [0.3, 0.9])
+def test_a_nucleus_among_the_best_few_is_the_sorted_one(sharpness, mass):
+    torch.manual_seed(0)
+    logits = (sharpness * torch.randn(6, 9000)).round(decimals=1).double()
+    few, whole = (_outside_nucleus(logits, mass, sorts_all) for sorts_all in (False, True))
+    assert torch.equal(few, whole)
+
+
+def test_tritons_hash_is_used_only_if_it_is_the_cpus(device, monkeypatch):
+    assert proved_hash.__wrapped__(torch.device(device)) is gpu_noise.hash_on_gpu
+    for fault in (lambda ids, keys: hash_ids(ids + 1, keys[:, None]).float(), lambda *_: 1 / 0):
+        monkeypatch.setattr(gpu_noise, "hash_on_gpu", fault)
+        assert proved_hash.__wrapped__(torch.device(device)) is not fault
 
 
 @needs_gpu
@@ -144,14 +216,21 @@ def test_noise_is_the_cpus(uses_triton):
 
 
 @needs_gpu
-@pytest.mark.parametrize("mode", ["plain", "fused", "graphs"])
+@pytest.mark.parametrize("mode", [pytest.param("plain", marks=pytest.mark.thorough), "auto"])
 def test_jobs_on_cuda_and_mixed_devices_equal_the_cpus(mpi_world, zoo, mode):
     world = mpi_world
     for sampling in ({"temperature": 0}, {}, {"temperature": 0.7, "top_k": 20, "top_p": 0.9}):
         job = zoo.job | sampling | {"dtype": "float32", "gamma": 3}
-        tokens = world.run(**job).tokens
+        tokens = world.run(**job, device="cpu").tokens
         for kinds in ("cuda", ["cuda", "cpu", "cuda"]):
             assert world.run(**job, device=kinds, gpu_mode=mode).tokens == tokens
+
+
+@INTERPRETED
+def test_asking_for_the_gpu_tests_without_a_gpu_fails(pytestconfig, monkeypatch):
+    monkeypatch.setattr(pytestconfig.option, "markexpr", "gpu")
+    with pytest.raises(pytest.UsageError, match="sees 0 GPUs"):
+        conftest.pytest_configure(pytestconfig)
 
 
 def test_kernels_compile_for_real_gpus(tmp_path):

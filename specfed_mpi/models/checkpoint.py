@@ -12,7 +12,7 @@ from transformers.modeling_utils import load_state_dict
 
 from specfed_mpi.models.architecture import auto_class
 from specfed_mpi.models.files import ModelFiles, reading
-from specfed_mpi.models.quantised import stated_scheme
+from specfed_mpi.models.quantised import rounds_only_weights, stated_scheme
 
 _WHOLE_TABLE = re.compile(r"\b(embed_tokens|embed_in|embed_out|wte|lm_head)\.(?!lora)[\w.]*weight$")
 
@@ -60,8 +60,10 @@ def adapter_head_size(files: ModelFiles, allow_pickle: bool) -> int | None:
 
 
 def _expanded_weights(config: Any) -> list[torch.Tensor]:
+    kind = auto_class(config)._model_mapping[type(config)]
+    config = config if isinstance(config, kind.config_class) else config.get_text_config()
     with torch.device("meta"):
-        return list(auto_class(config).from_config(copy.deepcopy(config)).parameters())
+        return list(kind(copy.deepcopy(config)).parameters())
 
 
 def fetch(files: ModelFiles, config: Any, allow_pickle: bool) -> Checkpoint:
@@ -78,8 +80,10 @@ def fetch(files: ModelFiles, config: Any, allow_pickle: bool) -> Checkpoint:
         main = main if main.itemsize == 2 and not files.base else torch.float32
         odd = (weight.numel() for weight in weights if weight.dtype != main and weight.ndim > 1)
         lossless = Storage(torch.float32, main, max(odd, default=0))
-        if files.root.gguf or stated_scheme(config):
-            weights, lossless = _expanded_weights(config), Storage(torch.float32)
+        if (scheme := stated_scheme(config) or {}) or files.root.gguf:
+            # transformers expands such weights in the type of their scales.
+            narrow = main if rounds_only_weights(scheme) else None
+            weights, lossless = _expanded_weights(config), Storage(torch.float32, narrow)
         if files.base:
             revision += "+" + files.revision(files.fetch_weights(allow_pickle))
     size = sum(path.stat().st_size for path in paths)

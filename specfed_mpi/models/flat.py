@@ -19,7 +19,7 @@ from specfed_mpi.models.batch import Batch
 from specfed_mpi.models.forward import CacheBytes, NoLayers, Transformer, Unfit
 
 _ATTENTION_NAME = "specfed_paged"
-_KNOWN_TENSORS = ("position_ids", "s_aux")
+_KNOWN_TENSORS = ("logits_to_keep", "position_ids", "s_aux")
 _CURRENT: ContextVar["FlatForward"] = ContextVar("flat_forward")
 
 
@@ -84,7 +84,7 @@ class _NoCache(Cache):
         return 0
 
     def update_recurrent_state(self, recurrent_states: Any, *args: Any, **kwargs: Any) -> Any:
-        if recurrent_states is not None:
+        if recurrent_states is not None and recurrent_states.numel():
             raise Unfit("it has a recurrence of its own")
 
 

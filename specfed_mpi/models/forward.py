@@ -61,5 +61,8 @@ class Transformer:
             options["position_ids"] = positions
         if picks := "logits_to_keep" in self._accepted:
             options["logits_to_keep"] = columns
+        cache_name = "state" if "state" in self._accepted else "cache"
+        if "cache" in options:
+            options[cache_name] = options.pop("cache")
         output = self.model(input_ids=tokens, **options)
-        return output.logits if picks else output.logits[:, columns], output.get("cache")
+        return output.logits if picks else output.logits[:, columns], output.get(cache_name)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,30 +17,37 @@ _FREE_ROWS = 16  # of padding, which cost less than another call
 _COPIES = 4  # of a sequence's own cache that may be alive at once
 
 
+class _Places(NamedTuple):
+    real: torch.Tensor  # the rectangle's rows that are not padding
+    slots: torch.Tensor  # where each of those goes
+    history: torch.Tensor  # [sequences, past + rows] of slots, with the pasts ending together
+    compact: torch.Tensor  # the same, with the pasts starting together
+
+
 class _PagedCache(Cache):
-    """Stores new keys and values in the pools, and returns each sequence's whole history."""
+    """Stores what is new in the pools, and returns each sequence's whole history."""
 
-    def __init__(
-        self,
-        pools: Pools,
-        real: torch.Tensor,
-        slots: torch.Tensor,
-        history: torch.Tensor,
-        past: int,
-    ) -> None:
+    def __init__(self, pools: Pools, places: _Places, past: int) -> None:
         super().__init__(layers=NoLayers())
-        self._pools, self._real, self._slots, self._history = pools, real, slots, history
-        self._past, self._stores = past, count()
+        self._pools, self._places, self._past, self._stores = pools, places, past, count()
 
-    def _extended(self, new: torch.Tensor) -> torch.Tensor:
-        """[sequences, heads, rows, width] -> [sequences, heads, past + rows, width]"""
-        entries = new.transpose(1, 2).flatten(2).flatten(0, 1)[self._real]
-        pool = self._pools.write(next(self._stores), self._slots, entries)
-        history = torch.nn.functional.embedding(self._history, pool)
-        return history.view(*history.shape[:2], new.shape[1], -1).transpose(1, 2)
+    def _extended(self, new: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
+        """[sequences, rows, ...] -> [sequences, past + rows, ...]"""
+        entries = new.flatten(2).flatten(0, 1)[self._places.real]
+        pool = self._pools.write(next(self._stores), self._places.slots, entries)
+        return torch.nn.functional.embedding(history, pool).view(*history.shape, *new.shape[2:])
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._extended(key_states), self._extended(value_states)
+        return tuple(
+            self._extended(new.transpose(1, 2), self._places.history).transpose(1, 2)
+            for new in (key_states, value_states)
+        )
+
+    def update_compressed_states(self, states: Any, *args: Any, **kwargs: Any) -> Any:
+        """The keys by which sparse attention selects its tokens."""
+        if len(args) > 3 or kwargs.keys() - {"layer_idx", "attention_mask", "query_length"}:
+            raise Unfit("it compresses groups of tokens")
+        return self._extended(states, self._places.compact)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._past
@@ -81,9 +88,10 @@ class PaddedForward:
         past, columns = int(start.max()), np.arange(rows.max())
         steps, is_real = np.minimum(columns, rows - 1), columns < rows
         in_batch, at = first_row + steps, np.arange(past + len(columns)) - (past - start)
-        history = slots_at(batch.table[members], at.clip(0, start + rows - 1))
-        real, slots = on_device(np.flatnonzero(is_real)), on_device(batch.slots[in_batch[is_real]])
-        cache = _PagedCache(self._pools, real, slots, on_device(history), past)
+        orders = (order.clip(0, start + rows - 1) for order in (at, at + past - start))
+        histories = (slots_at(batch.table[members], order) for order in orders)
+        places = np.flatnonzero(is_real), batch.slots[in_batch[is_real]], *histories
+        cache = _PagedCache(self._pools, _Places(*map(on_device, places)), past)
         is_wanted = is_real & np.isin(in_batch, batch.wanted)
         kept = np.flatnonzero(is_wanted.any(0))
         logits, _ = self._transformer(
@@ -110,8 +118,9 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 class OwnCacheForward:
     """A state is a copy of transformers' own cache, and each piece is a call."""
 
-    def __init__(self, transformer: Transformer) -> None:
-        self._transformer = transformer
+    def __init__(self, transformer: Transformer, is_stepwise: bool) -> None:
+        """is_stepwise: a cache is given one token at a time, as in plain generation."""
+        self._transformer, self._is_stepwise = transformer, is_stepwise
         self._samples: dict[int, Any] = {}  # the first caches, by tokens read
 
     def cache_bytes(self) -> CacheBytes:
@@ -122,21 +131,21 @@ class OwnCacheForward:
         return CacheBytes(_COPIES * max(large - small, 0) // (many - few), small)
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        tokens, _, no_columns = batch.inputs(self._transformer.device)
-        out = []
+        tokens, out = batch.inputs(self._transformer.device).tokens, []
         for row, rows, before, after in batch.pieces:
-            logits, cache = self._transformer(
-                tokens[None, row : row + rows],
-                no_columns.new_tensor(_wanted_among(batch, row, rows)),
-                cache=copy.deepcopy(before.layers["cache"]) if before else None,
-                use_cache=True,
-            )
+            cache = copy.deepcopy(before.layers["cache"]) if before else None
+            step = 1 if before and self._is_stepwise else rows
+            for first in range(row, row + rows, step):
+                columns = tokens.new_tensor(_wanted_among(batch, first, step))
+                logits, cache = self._transformer(
+                    tokens[None, first : first + step], columns, cache=cache, use_cache=True
+                )
+                out.append(logits[0])
             if cache is None:
                 raise Unfit("it returns no cache")
             after.layers["cache"] = cache
             if len(self._samples) < 3:
                 self._samples[int(batch.positions[row]) + rows] = cache
-            out.append(logits[0])
         return torch.cat(out)
 
 

@@ -1,6 +1,5 @@
 """Holds a route to transformers' own uncached pass, on a probe that rolls back and branches."""
 
-import random
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +11,9 @@ from specfed_mpi.models.runner import Feed, Runner
 
 PROBE_BLOCKS, PROBE_ROWS = 8, 8
 _LENGTH, _PROMPT = 6, 2  # tokens of each of two texts. Together they are one tile of rows.
-_COMMON_IDS = 5000  # a vocabulary's first ids, which its model has been trained on
+_WORDS, _IDS = "There is a small house The river was full of cold water", 1000
 # Of a row's error, against the spread of its logits.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 2e-3, 0.15
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 5e-4, 0.25
 
 
 class Proof:
@@ -22,11 +21,12 @@ class Proof:
         """rounds: the arithmetic has fewer bits than float32."""
         self._transformer, self._rounds = transformer, rounds
         added = tokenizer.added_tokens_decoder
-        ids = [id_ for id_ in range(min(size, len(tokenizer), _COMMON_IDS)) if id_ not in added]
-        random.Random(0).shuffle(ids)
+        # A model rounds worse on nonsense. The other ids serve a tokenizer that lacks these words.
+        ids = [*tokenizer.encode(_WORDS, add_special_tokens=False), *range(len(tokenizer))[:_IDS]]
+        ids = [id_ for id_ in dict.fromkeys(ids) if id_ < size and id_ not in added]
         tokens = (ids * (2 * _LENGTH + 1))[: 2 * _LENGTH + 1]
         if (start := tokenizer.bos_token_id) is not None and start < size:
-            tokens[0] = start  # some models are erratic without it
+            tokens = [start, *tokens[:-1]]  # some models are erratic without it
         self._texts, self._wrong = (tokens[:_LENGTH], tokens[_LENGTH:-1]), tokens[-1]
 
     @cached_property

@@ -36,16 +36,20 @@ def require_library(model: str, scheme: dict[str, Any]) -> None:
     method = scheme.get("quant_method", "bitsandbytes")
     if not AutoHfQuantizer.supports_quant_method(scheme):
         raise InputError(f"{model} is quantised with '{method}', which transformers cannot read.")
-    # Any other complaint may depend on the device, and comes again when the weights are read.
-    with suppress(NotImplementedError, ValueError):
-        try:
+    try:
+        # Any other complaint may depend on the device, and comes again as the weights are read.
+        with suppress(RuntimeError, ValueError):
             quantizer = AutoHfQuantizer.from_config(scheme, pre_quantized=True)
             quantizer.validate_environment(device_map=None, weights_only=True)
-        except ImportError as error:
-            remedy = f"pip install {_PACKAGES[method]}" if method in _PACKAGES else cause_of(error)
-            raise InputError(
-                f"{model} is quantised with {method}, which needs a library: {remedy}"
-            ) from None
+    except ImportError as error:
+        remedy = f"pip install {_PACKAGES[method]}" if method in _PACKAGES else cause_of(error)
+        raise InputError(
+            f"{model} is quantised with {method}, which needs a library: {remedy}"
+        ) from None
+
+
+def rounds_only_weights(scheme: dict[str, Any]) -> bool:
+    return scheme.get("quant_method") == "compressed-tensors" and not _rounds_activations(scheme)
 
 
 def _rounds_activations(scheme: dict[str, Any]) -> bool:
@@ -72,7 +76,7 @@ def reading_options(files: ModelFiles, config: Any) -> dict[str, Any]:
     if files.gguf:  # otherwise transformers would fetch a kernel from the hub
         return {"gguf_file": files.gguf, "quantization_config": GgufConfig(dequantize=True)}
     scheme = stated_scheme(config) or {}
-    if scheme.get("quant_method") == "compressed-tensors" and not _rounds_activations(scheme):
+    if rounds_only_weights(scheme):
         scheme["dequantize"] = True
     return {}
 

@@ -173,7 +173,7 @@ class Recurrences:
         delta_bias: Tensor | None,
         delta_softplus: bool,
         **options: Any,
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor]:
         """The original takes no initial state, so this uses its twin for one token."""
         step = sys.modules[original.__module__].mamba_selective_state_update
         fixed = {"dt_bias": delta_bias, "dt_softplus": delta_softplus}
@@ -184,16 +184,19 @@ class Recurrences:
             out = [step(state, x, t, A, b, c, D, z=gate, **fixed) for x, t, b, c, gate in rows]
             return torch.stack(out, 1), state
 
-        return self._in_waves(scan, *(part.mT for part in (hidden_states, dt, B, C, z))).mT, None
+        mixed = self._in_waves(scan, *(part.mT for part in (hidden_states, dt, B, C, z)))
+        return mixed.mT, A.new_empty(0)  # no state, in a form that a model can stack
 
 
+# transformers starts this one afresh whenever it is given several tokens, even with a cache.
+FORGETFUL = "mamba_selective_scan"
 CURRENT: ContextVar[Recurrences | None] = ContextVar("recurrences", default=None)
 _METHODS = {
     "causal_conv1d_forward": "convolution",
     "torch_chunk_gated_delta_rule": "delta_rule",
     "chunk_kimi_delta_attention": "delta_rule",
     "mamba2_chunk_scan": "mamba2_scan",
-    "mamba_selective_scan": "mamba_scan",
+    FORGETFUL: "mamba_scan",
 }
 
 
@@ -208,11 +211,11 @@ def _switchable(original: Any, method: str) -> Any:
     return function
 
 
-def intercept(model: Any) -> bool:
-    """Whether the model's code has such functions. Outside our passes they act as before."""
+def intercept(model: Any) -> set[str]:
+    """Returns those that the model's code has. Outside our passes they act as before."""
     files = [vars(sys.modules[name]) for name in {type(m).__module__ for m in model.modules()}]
     found = [(file, name) for file in files for name in _METHODS if name in file]
     for file, name in found:
         if not hasattr(file[name], "is_switchable"):
             file[name] = _switchable(file[name], _METHODS[name])
-    return bool(found)
+    return {name for _, name in found}

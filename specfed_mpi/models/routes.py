@@ -67,7 +67,8 @@ class Routes:
 
     def __iter__(self) -> Iterator[Route]:
         transformer = self.transformer
-        states = _ANY_STATES * recurrent.intercept(transformer.model)
+        mixers = recurrent.intercept(transformer.model)
+        states = _ANY_STATES if mixers else 0
         if self.mode != "plain":
             if llama.fits(transformer.model.config) and not self.is_quantised:
                 if self.mode == "graphs":
@@ -77,8 +78,10 @@ class Routes:
         yield Route("plain", partial(self._paged, True), states)
         yield Route("padded", lambda blocks, _: PaddedForward(transformer, blocks, self.context))
         yield Route("unpadded", lambda blocks, _: PaddedForward(transformer, blocks, 0))
-        # Every state that it keeps costs a call, so it keeps the fewest.
-        yield Route("own cache", lambda *_: OwnCacheForward(transformer), 1)
+        # Every state that these keep costs a call, so they keep the fewest.
+        if recurrent.FORGETFUL not in mixers:
+            yield Route("own cache", lambda *_: OwnCacheForward(transformer, is_stepwise=False), 1)
+        yield Route("stepwise", lambda *_: OwnCacheForward(transformer, is_stepwise=True), 1)
         yield Route("uncached", lambda blocks, _: UncachedForward(transformer, blocks))
 
 

@@ -49,7 +49,7 @@ def workload(data: Path, name: str, prompts: int) -> list[str]:
     return [
         "--prompts",
         *map(str, source),
-        *shlex.split(f"--shuffle 0 --limit {prompts} --max-new-tokens 48"),
+        *shlex.split(f"--shuffle 0 --limit {prompts} --max-new-tokens 48 --device cpu"),
     ]
 
 

@@ -5,6 +5,7 @@ moment, and numba's cache can mix up two signatures that are saved at once.
 """
 
 import fcntl
+import gc
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -19,6 +20,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 parallel_range: Callable[[int], range] = numba.prange
 
+_AUTOMATIC = (
+    "comprehension",
+    "reduction",
+    "inplace_binop",
+    "setitem",
+    "numpy",
+    "stencil",
+    "fusion",
+)
 _LONGEST_WAIT = 30  # seconds, for a rank that may have been stopped while it held a lock
 
 
@@ -28,14 +38,13 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
     A cache that is full, unreadable or without locks costs a compilation, and nothing else.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], held: ExitStack) -> None:
         super().__init__(function)
-        self._held = ExitStack()
+        self._held = held  # takes the lock, until the kernel is compiled and saved
 
     def _lock(self) -> None:
         """The system frees the lock if its holder dies."""
         path = Path(self.cache_path, f"{self._impl.filename_base}.lock")
-        self._held.close()  # after an interrupted compilation
         file, deadline = self._held.enter_context(path.open("a")), time.monotonic() + _LONGEST_WAIT
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):
@@ -46,13 +55,8 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
         if (compiled := super().load_overload(signature, context)) is None:
             with suppress(OSError):
                 self._lock()
-            if (compiled := super().load_overload(signature, context)) is not None:
-                self._held.close()
+            compiled = super().load_overload(signature, context)
         return compiled
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with self._held:
-            super().save_overload(signature, compiled)
 
     def _guard_against_spurious_io_errors(self) -> suppress:
         return suppress(OSError)
@@ -69,14 +73,26 @@ def kernel(
     """`variant` tells apart the kernels that are made from one function."""
     # "nnan" and "ninf" are never set: NaN must reach the logits, where it is caught.
     fastmath = {"contract", "reassoc", "nsz"} if reorder_sums else False
-    options = {"parallel": parallel, "fastmath": fastmath, "error_model": "numpy"}
+    # Only the loops over `parallel_range`: each array expression would be compiled as another.
+    threads = parallel and {"prange": True} | dict.fromkeys(_AUTOMATIC, False)
+    options = {"parallel": threads, "fastmath": fastmath, "error_model": "numpy"}
 
     def compiled(function: Function) -> Function:
         if variant is not None:
             function.__qualname__ += f"_{variant}"
         dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+        held, compile_for = ExitStack(), dispatcher.compile
         with suppress(RuntimeError):  # no folder is writable, as in a container
-            dispatcher._cache = _SharedCache(function)
+            dispatcher._cache = _SharedCache(function, held)
+
+        def compile_and_release(signature: Any) -> Any:
+            with held:
+                if gc.isenabled():  # its walks over torch's objects take a tenth of the time
+                    gc.disable()
+                    held.callback(gc.enable)
+                return compile_for(signature)
+
+        dispatcher.compile = compile_and_release
         return cast(Function, dispatcher)
 
     return compiled

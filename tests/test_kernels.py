@@ -2,16 +2,19 @@
 
 import errno
 import fcntl
+import gc
 import importlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numba import TypingError
 
 from specfed_mpi import jit
 from specfed_mpi.models.cpu import tile
@@ -162,3 +165,12 @@ def test_a_file_system_without_locks(monkeypatch, double):
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     assert double(21) == 42
+
+
+def test_a_failed_compilation_holds_nothing(double):
+    with pytest.raises(TypingError):
+        double(None)
+    assert gc.isenabled()
+    (lock,) = Path(double.stats.cache_path).glob("doubling*.lock")
+    with lock.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -59,6 +59,7 @@ def _interleave(rows: Floats, target: Floats) -> None:
 @cache
 def _multiplier(storage: int) -> Callable[[Floats, NDArray[np.int32], int, Floats, bool], None]:
     """A kernel for each storage, so that only those in use are compiled."""
+    is_int8 = storage == tile.INT8
 
     @kernel(parallel=True, variant=storage)
     def multiply(
@@ -67,12 +68,12 @@ def _multiplier(storage: int) -> Callable[[Floats, NDArray[np.int32], int, Float
         rows, width = inputs.shape
         tiles = -(-rows // TILE_ROWS)
         panel_size = panels.shape[1] * PANEL
-        words = steps * int8.INPUT_WORDS if storage == tile.INT8 else width
+        words = steps * int8.INPUT_WORDS if is_int8 else width
         # Interleaving a tile's rows lets the inner loop read them as one stream.
         laid = np.empty((tiles, words, TILE_ROWS), np.float32)
         for index in parallel_range(tiles):
             first, end = index * rows // tiles, (index + 1) * rows // tiles
-            if storage == tile.INT8:
+            if is_int8:
                 int8.lay_out(inputs[first:end], laid[index])
             else:
                 _interleave(inputs[first:end], laid[index])

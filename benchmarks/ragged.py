@@ -40,7 +40,7 @@ class RaggedModel:
 
     def probabilities(self, tokens, mask):
         """tokens and mask are [batch, length], padded on the left."""
-        rows = [row[-n:] for row, n in zip(tokens.tolist(), mask.sum(1).tolist(), strict=True)]
+        rows = [tuple(row[live == 1].tolist()) for row, live in zip(tokens, mask, strict=True)]
         if self.held is None:
             self._begin(rows)
         pieces = []

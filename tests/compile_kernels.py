@@ -50,7 +50,7 @@ if __name__ == "__main__":
         (90, torch.bfloat16, 64, (8, 2, 512, 512), {}),  # Gemma 4's global layers
     ]:
         pretend_gpu(capability)
-        pages, layer = FusedPages(2, torch.device("cpu"), rows), Layer(0, *shape, 0.1, **options)
+        pages, layer = FusedPages(2, torch.device("cpu"), 64), Layer(0, *shape, 0.1, **options)
         pages.begin(Batch([0] * rows, [0], [(0, rows, 0)], [[0, 1]]))
         size = layer.query_size + layer.key_heads * (layer.key_width + layer.value_width)
         pages.attend(layer, torch.zeros(rows, size, dtype=dtype))

@@ -46,6 +46,7 @@ class _TapedKernel:
 
 class Replayer:
     def record(self, run):
+        run()  # as before a capture; it allocates the cache
         tape = Tape()
         kernels = {name: _TapedKernel(tape, getattr(pages, name)) for name in KERNELS}
         with mock.patch.multiple(pages, **kernels), tape:

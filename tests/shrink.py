@@ -85,10 +85,7 @@ _OWN = {
         "o_groups": 2,
     },
     "dots3_note_text": {
-        "per_layer_config": {
-            1: {"qk_nope_head_dim": 24, "head_dim": 32},
-            3: {"qk_nope_head_dim": 24, "head_dim": 32},
-        },
+        "per_layer_config": {n: {"qk_nope_head_dim": 24, "head_dim": 32} for n in (1, 3)},
         "layer_types": ["full_attention", "sliding_attention"] * 2,
         "head_dim": 24,
     },
@@ -104,6 +101,11 @@ _OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": {
+        "layer_types": ["indexed_attention", "full_attention"] * 2,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
     "mllama_text_model": {"cross_attention_layers": [1]},
     "qwen4_exp_text": _INDEXER
     | {"ple_layer_ids": [1], "ple_embed_dim": 32, "split_ngram_parts": 1},

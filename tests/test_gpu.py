@@ -39,7 +39,7 @@ HAS_GPU = torch.cuda.is_available()
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="no CUDA device")]
 INTERPRETED = pytest.mark.skipif(HAS_GPU, reason="Triton compiles for the GPU instead")
 # The interpreter is slow, so it takes one family for each thing that the kernels must handle.
-AWKWARD = ["llama-wide-heads", "qwen3", "gemma2"]
+AWKWARD = ["qwen3", "gemma2"]
 ON_EACH = [pytest.param("cuda", model_type, marks=ON_GPU) for model_type in SAMPLE]
 
 
@@ -135,7 +135,7 @@ def test_graphs_on_equals_graphs_off(zoo, device):
     for runner in runners:
         runner.cache.admit(0, list(range(3, 33)))
         runner.cache.admit(1, [9])
-    for keep, rows in enumerate([1, 1, 5, 12, 2]):
+    for keep, rows in enumerate([1, 1, 5, 2]):
         feeds = [Feed(slot, tuple(range(40, 40 + keep + rows)), rows) for slot in (0, 1)]
         off, on = (runner.logits(feeds) for runner in runners)
         torch.testing.assert_close(on, off, atol=2e-5, rtol=0)

@@ -103,7 +103,7 @@ def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):
     assert runner.rows_computed == 3 + 512
 
 
-@pytest.mark.parametrize("dtype", ["auto", *["bfloat16"] * tile.CAN_MULTIPLY_PAIRS])
+@pytest.mark.parametrize("dtype", ["auto", "int8", *["bfloat16"] * tile.CAN_MULTIPLY_PAIRS])
 def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo, dtype):
     together, alone = (load(zoo.draft, mode="packed", dtype=dtype) for _ in range(2))
     tokens = list(range(50, 70))

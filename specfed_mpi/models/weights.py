@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import modeling_utils
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models import quantised
@@ -25,7 +27,7 @@ def _storing(storage: Storage) -> Iterator[None]:
 
     def narrow(module: Any, name: str, parameter: Any) -> None:
         is_ours = parameter is not None and parameter.is_meta and thread == threading.get_ident()
-        if is_ours and parameter.dtype == storage.dtype:
+        if is_ours and storage.narrow_dtype and parameter.dtype == storage.dtype:
             parameter.data = parameter.data.to(storage.dtype_of(parameter))
 
     with register_module_parameter_registration_hook(narrow):
@@ -47,7 +49,9 @@ def read_model(
     # Merging an adapter in 16 bits would round most of it away.
     first = Storage(torch.float32) if files.base else storage
     with reading(card.name, "weights"), warnings.catch_warnings(action="ignore"):
-        with _storing(first):
+        # transformers would put all weights in one piece of GPU memory, from which the layers
+        # that a route joins could never be given back.
+        with _storing(first), patch.object(modeling_utils, "caching_allocator_warmup"):
             model, report = auto_class(config).from_pretrained(
                 files.root.folder,
                 config=config,

@@ -32,6 +32,7 @@ class TorchKernels:
         parts = joined.split([len(layer.weight) for layer in layers])
         for layer, part in zip(layers, parts, strict=True):
             layer.weight.data = part
+        torch.cuda.empty_cache()  # the parts' old memory, which another rank may be waiting for
         return _Matrix(joined, bias)
 
     def attend(self, pages: Pages, layer: Layer, states: torch.Tensor) -> torch.Tensor:

@@ -141,6 +141,9 @@ class FusedPages(TorchPages):
     def __init__(self, blocks: int, device: torch.device, most_rows: int) -> None:
         super().__init__(blocks + 1, device)
         self._spare_block = blocks
+        self._most_split_rows = min(
+            MOST_SPLIT_ROWS, most_rows // 2
+        )  # a short probe meets both ways
         size = _FIELDS * most_rows + 1 + MOST_TABLE_ENTRIES
         self._layout = torch.empty(size, dtype=torch.int64, device=device)
 
@@ -174,7 +177,7 @@ class FusedPages(TorchPages):
 
     def _read(self, layer: Layer, states: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
         rows = len(states)
-        splits = SPLITS if rows <= MOST_SPLIT_ROWS else 1
+        splits = SPLITS if rows <= self._most_split_rows else 1
         parts = out = states.new_empty((rows, layer.heads, layer.value_width))
         log_totals = None
         if splits > 1:

@@ -5,7 +5,7 @@ from specfed_mpi.protocols.types import Candidates, Sampling, Terms
 from specfed_mpi.transport import wire
 from specfed_mpi.transport.wire import Admission, Cover, Entry, Message, Operation, Question, Wire
 
-id_limits = st.sampled_from([256, 300, 2**16, 2**16 + 1, 262_144])
+id_limits = st.sampled_from([300, 2**16, 2**16 + 1, 262_144])
 u8, u16, u32 = st.integers(0, 255), st.integers(0, 2**16 - 1), st.integers(0, 2**32 - 1)
 scores = st.floats(min_value=0, width=32, allow_infinity=False)
 
@@ -47,6 +47,15 @@ def test_candidates_survive_the_wire(data, limit, count):
     rows.append(Candidates(dict.fromkeys(range(min(count, limit)), 0.5), 0.0))
     codec = Wire(2, limit)
     assert codec.decode_candidates(memoryview(b"".join(map(codec.encode_candidates, rows)))) == rows
+
+
+@given(st.floats(width=32, allow_nan=False))
+def test_on_bytes_a_bound_is_short_and_still_a_bound(bound):
+    codec = Wire(2, 256)
+    encoded = codec.encode_candidates(Candidates({255: 0.1, 0: 0.5}, bound))
+    ((scores, sent, _),) = codec.decode_candidates(memoryview(encoded))
+    assert len(encoded) == 13 and list(scores) == [255, 0] and scores[0] == 0.5
+    assert sent >= bound and (sent <= bound + abs(bound) / 128 + 1e-38 or abs(bound) > 3e38)
 
 
 def test_ids_take_two_bytes_while_they_fit():

@@ -145,6 +145,8 @@ class Deployment:
         drafts: list[DraftModel] = []
 
         def start_draft() -> None:
+            if not isinstance(self.unit, TokenUnit):
+                self.unit.prepare()
             if self._draft:
                 drafts.append(self._start_draft(costs.pop(0)))
 

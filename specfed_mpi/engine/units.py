@@ -56,7 +56,7 @@ class TokenUnit:
 class ByteUnit:
     name = "byte"
     symbols_per_token = 4
-    rows_per_symbol = 0.45
+    rows_per_symbol = 0.65
     ngram_lengths = (4, 8, 12, 16, 24)
     ids, id_limit = np.arange(SYMBOLS), SYMBOLS
 
@@ -79,6 +79,10 @@ class ByteUnit:
 
     def opening(self, model: int, blocks: int, states: int) -> Opening:
         return Opening(whole_view(self._cards[model]), blocks, states, self._alphabet)
+
+    def prepare(self) -> None:
+        for speller in self._workers:
+            speller.prepare()
 
     def sequence(self, request: Request, sample: int) -> Sequence:
         return ByteSequence(request, sample, self._workers)

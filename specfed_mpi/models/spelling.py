@@ -91,6 +91,11 @@ class Speller:
         changes |= dict.fromkeys(("post_processor", "truncation", "padding"))
         return Tokenizer.from_str(json.dumps(description | changes))
 
+    def prepare(self) -> None:
+        """Builds the tables, which must not count against the rounds."""
+        self.span(b"")
+        self.encode("")
+
     def encode(self, text: str) -> Encoding:
         """As a continuation: no token is added, and no space."""
         return self._backend.encode(text, add_special_tokens=False)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from specfed_mpi.protocols.types import Candidates, Terms, id_type
 
 _HEAD = struct.Struct("<B?HII")  # operation, starts afresh, slots, sizes of the next two parts
-_COVER = struct.Struct("4B")
+_COVER, _BOUND = struct.Struct("4B"), struct.Struct("<f")
 _LONG = 255  # in a count's one byte: four more follow
 _WHOLE = 254  # in its place: four bytes of length, then every value
 
@@ -98,7 +98,9 @@ def decode_covers(data: memoryview, count: int) -> tuple[list[Cover], memoryview
 class Wire:
     def __init__(self, workers: int, id_limit: int) -> None:
         self._mask_size = -(-workers // 8)
-        self._id_type = np.dtype("u1") if id_limit <= 2**8 else id_type(id_limit)
+        # On bytes a token takes several answers, so ids are 8 bits, and bounds their top 16.
+        self._is_short = id_limit == 2**8
+        self._id_type = np.dtype("u1") if self._is_short else id_type(id_limit)
         self._id = self._id_type.char
 
     def _encode_records(self, records: Sequence[Any], fields: str) -> bytes:
@@ -150,10 +152,14 @@ class Wire:
     ) -> list[bytes]:
         """Per row: its count, that many ids and scores, and the next score, which is the bound."""
         ids, values = tokens.astype(self._id_type), np.ascontiguousarray(scores, "<f4")
+        bounds = values[np.arange(len(counts)), counts]
+        if self._is_short:  # rounded up
+            bounds = ((bounds.view("<u4") + np.uint32(0xFFFF) * (bounds > 0)) >> 16).astype("<u2")
         return [
             (bytes([count]) if count < _WHOLE else struct.pack("<BI", _LONG, count))
             + ids[row, :count].tobytes()
-            + values[row, : count + 1].tobytes()
+            + values[row, :count].tobytes()
+            + bounds[row].tobytes()
             for row, count in enumerate(counts.tolist())
         ]
 
@@ -166,6 +172,7 @@ class Wire:
 
     def decode_candidates(self, data: memoryview) -> list[Candidates]:
         offset, rows, entry_size = 0, [], self._id_type.itemsize + 4
+        padding = bytes(2 * self._is_short)
         while offset < len(data):
             count, offset = data[offset], offset + 1
             if (kind := count) >= _WHOLE:
@@ -174,11 +181,10 @@ class Wire:
                 rows.append(Candidates({}, np.inf, np.frombuffer(data, "<f4", count, offset)))
                 offset += 4 * count
                 continue
-            values = struct.unpack_from(f"<{count}{self._id}{count + 1}f", data, offset)
-            offset += count * entry_size + 4
-            rows.append(
-                Candidates(dict(zip(values[:count], values[count:], strict=False)), values[-1])
-            )
+            values = struct.unpack_from(f"<{count}{self._id}{count}f", data, offset)
+            offset += count * entry_size + 4 - len(padding)
+            (bound,) = _BOUND.unpack(padding + data[offset - 4 + len(padding) : offset])
+            rows.append(Candidates(dict(zip(values[:count], values[count:], strict=True)), bound))
         return rows
 
 

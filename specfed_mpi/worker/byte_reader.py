@@ -55,7 +55,7 @@ class ByteReader(Reader):
         self._most_rows = max(self.limits.held // (4 * len(tokens)), 1)
         self._texts: dict[int, ByteText] = {}
         self._scored: dict[int, list[torch.Tensor]] = {}  # given texts' logits
-        speller.corrected((), tuple(tokens[:2].tolist()))  # builds its tables before any round
+        speller.prepare()
 
     def admit(self, slot: int, terms: Terms, sample: int, prompt: Sequence[int]) -> None:
         super().admit(slot, terms, sample, prompt)

@@ -54,9 +54,9 @@ def _valid_next() -> dict[bytes, list[int]]:
 class Cutter:
     def __init__(self, speller: Speller, alphabet: set[int]) -> None:
         """alphabet: the bytes that every worker can read."""
-        self._speller = speller
+        self._speller, readable = speller, {*alphabet, END}
         self._masks: dict[bytes, Masses] = {
-            key: np.isin(np.arange(SYMBOLS), list({*alphabet, END}.intersection(valid))) * 1.0
+            key: np.array([symbol in readable and symbol in valid for symbol in range(SYMBOLS)], float)
             for key, valid in _valid_next().items()
         }
 

@@ -96,6 +96,11 @@ class Ensemble:
         """Each worker's tokenizer, and its context in tokens."""
         return list(self._call("tokenizers"))
 
+    @property
+    def unit(self) -> str:
+        """What the workers agree on: "token" or "byte"."""
+        return str(self._call("unit"))
+
     def _rows(self, call: arguments.Call, counts_on: bool) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = self._call("run", *call, counts_on)
         if errors := [row["error"] for row in rows if "error" in row]:

@@ -76,10 +76,9 @@ def test_conversations_and_system_messages(world, zoo, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba'"),
-        ({"model_type": "qwen3_next"}, "'qwen3_next'"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "not a decoder-only"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "no remote code"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "pip install"),
         ("tokenizer.json", "no tokenizer"),
         ("model.safetensors", "no model.safetensors"),
         ("config.json", "no config.json"),

@@ -11,6 +11,9 @@ from specfed_mpi.engine.workers import Plan
 from specfed_mpi.settings import AUTO_GAMMA
 
 _CATCH_UP_ROUNDS = 16  # over which the draft's reading of a backlog is expected to pay off
+_TRIP_SHARE, _STAGE_GROWTH, _DRAFT_SHARE = 0.5, 1.3, 1.0
+_RIVAL_SHARE = 0.3
+STAGE_ROWS = 4  # of a sequence, in a round that drafts on
 _MOST_NODES = 2 * AUTO_GAMMA  # of a sequence in a round, in tokens
 
 
@@ -24,8 +27,13 @@ class Choice:
         self._guesser, self._forecast, self._workers = guesser, forecast, workers
         self._mask, self._spent = sum(1 << worker for worker in workers), spent
         self._chosen: dict[Sequence, list[Spot]] = {}
+        self._unanswered: dict[Node, Place] = {}  # chosen here, or in a round that is still out
         self._candidates: dict[Node, Place] = {}
         self._rows = self._symbols = self._prompt_rows = 0.0
+        # A stage is one of several rounds in flight for the same sequences. It is kept short.
+        self._is_stage = forecast.stages > 1
+        self._trip = forecast.round_seconds(workers, 1)
+        self._stage_seconds = (self._trip - forecast.link(1)) * _STAGE_GROWTH
 
     @property
     def seconds(self) -> float:
@@ -34,20 +42,32 @@ class Choice:
     @property
     def price(self) -> float:
         """Of a symbol, in seconds."""
+        if self._is_stage:  # a symbol that was not guessed takes a whole trip
+            return self._trip * _TRIP_SHARE
         return self.seconds / (self._symbols or 1)
 
     @property
     def node_seconds(self) -> float:
         """What one more node adds."""
         load, more = self._rows + self._prompt_rows, max(len(self._chosen), 1)
+        load = max(load, STAGE_ROWS) if self._is_stage else load  # the worker would else be idle
         before, after = (self._forecast.round_seconds(self._workers, load + n) for n in (0, more))
         return (after - before) / more * self._guesser.unit.rows_per_symbol
+
+    @property
+    def _is_full(self) -> bool:
+        if not self._is_stage:
+            return False
+        computing = self._forecast.round_seconds(self._workers, self._rows) - self._forecast.link(1)
+        return computing > self._stage_seconds
 
     def _offer(self, sequence: Sequence, spots: list[Spot]) -> None:
         """Nodes that these workers have been asked for cost nothing, and lead on to others."""
         mask = self._mask & sequence.mask
         while spots:
             if (spot := spots.pop()).node.asked & mask == mask:
+                if not spot.node.answers:
+                    self._unanswered[spot.node] = sequence, spot
                 spots += self._guesser.below(sequence, spot)
             else:
                 self._candidates[spot.node] = sequence, spot
@@ -59,41 +79,45 @@ class Choice:
             self._rows += guesser.unit.rows_per_symbol if own else 1
             self._symbols += spot.survival
             own.append(spot)
+            self._unanswered[spot.node] = sequence, spot
             guesser.match(sequence, spot)
             self._offer(sequence, guesser.below(sequence, spot))
 
-    def _take_likely(self) -> float:
-        """Returns the chance at which a node pays for its rows."""
-        while True:
-            least = self.node_seconds / self.price
+    def _take_likely(self, floor: float) -> None:
+        """Those above `floor` that pay for their rows, the likeliest first."""
+        while not self._is_full:
+            least = max(self.node_seconds / self.price, floor)
             likely = [place for place in self._candidates.values() if place[1].survival > least]
-            if not likely:
-                return least
             # The bar rises as rows are added, so those that barely pass wait for it.
-            bar = max(spot.survival for _, spot in likely) / 2
+            bar = max((spot.survival for _, spot in likely), default=0.0) / 2
             for sequence, spot in likely:
-                if spot.survival >= bar:
+                if spot.survival >= bar and not self._is_full:
                     self._take(sequence, spot)
+            if not likely:
+                return
+
+    def _best_undrafted(self) -> float:
+        places = (*self._unanswered.values(), *self._candidates.values())
+        return max((p[1].survival for p in places if self._guesser.can_draft(*p)), default=0.0)
 
     def _worth_drafting(self, least: float) -> list[Place]:
         """The places for one step of the draft model; none if it would not pay."""
         guesser, places, gain = self._guesser, [], 0.0
         assert guesser.draft
         rate, length = guesser.chances.of(("draft", -1)), guesser.unit.symbols_per_token
-        for sequence, spots in self._chosen.items():
-            for spot in spots:
-                if len(spot.path) < sequence.reach and guesser.can_draft(sequence, spot):
-                    known = max(map(guesser.chance, spot.node.children.values()), default=0.0)
-                    own = spot.survival * rate**length - max(least, spot.survival * known)
-                    if own > 0:
-                        places.append((sequence, spot))
-                        gain += own * length
+        for sequence, spot in self._unanswered.values():
+            if len(spot.path) < sequence.reach and guesser.can_draft(sequence, spot):
+                known = max(map(guesser.chance, spot.node.children.values()), default=0.0)
+                if (own := spot.survival * rate**length - max(least, spot.survival * known)) > 0:
+                    places.append((sequence, spot))
+                    gain += own * length
         seconds, backlog = guesser.draft.cost(len(places)), 0.0
         for sequence in dict(places):
             view = sequence.views[DRAFT]
             backlog += sequence.undrafted / length + (0 if view.is_admitted else len(view.prompt))
         catch_up = (guesser.draft.cost(len(places) + backlog) - seconds) / _CATCH_UP_ROUNDS
-        if gain * self.price <= seconds + catch_up:
+        is_late = self._is_stage and self._spent + seconds > self._stage_seconds * _DRAFT_SHARE
+        if self._is_full or is_late or gain * self.price <= seconds + catch_up:
             return []
         self._spent += seconds
         return places
@@ -105,18 +129,23 @@ class Choice:
             known = len(self._candidates)
             self._offer(sequence, [Spot((), sequence.root)])
             own = list(islice(reversed(self._candidates.values()), len(self._candidates) - known))
-            if own:
-                self._take(*max(own, key=lambda place: place[1].survival))
+            best = max(own, key=lambda place: place[1].survival, default=None)
+            if best and not (self._is_stage and best[1].path):
+                self._take(*best)
             if (view := sequence.workers.get(self._workers[0])) and not view.is_admitted:
                 self._prompt_rows += len(view.prompt) + sequence.held
-        while self._chosen:
-            least = self._take_likely()
-            if not (may_draft and self._guesser.draft and (places := self._worth_drafting(least))):
+        while self._chosen or self._is_stage:
+            drafts = may_draft and self._guesser.draft
+            if drafts and self._is_stage:  # its few rows must not go to rivals before it drafts on
+                self._take_likely(self._best_undrafted() * _RIVAL_SHARE)
+            else:
+                self._take_likely(0.0)
+            if not (drafts and (places := self._worth_drafting(self.node_seconds / self.price))):
+                self._take_likely(0.0)
                 break
             self._guesser.step_draft(places, with_rivals=True)
             for sequence, spot in places:
-                taken = {spot.node for spot in self._chosen[sequence]}
                 below = self._guesser.below(sequence, spot)
-                self._offer(sequence, [spot for spot in below if spot.node not in taken])
+                self._offer(sequence, [spot for spot in below if spot.node not in self._unanswered])
         spots = {s: sorted(own, key=lambda spot: spot.path) for s, own in self._chosen.items()}
         return Plan(spots, self._workers)

@@ -77,7 +77,8 @@ class Forecast:
         self.chances, self.workers, self._turns = Chances(), workers, turns
         self.everyone = list(range(len(workers)))
         self.link = Cost(0, is_gpu=True)
-        self.rounds = 1  # in flight at once
+        self.rounds = 1  # in flight at once, each for a group of the sequences
+        self.stages = 1  # or each for the same ones
 
     def critical_path(self, seconds: list[float]) -> float:
         """Workers that share cores run one after another, and the groups side by side."""

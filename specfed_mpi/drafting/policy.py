@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from specfed_mpi.drafting.choosing import Choice
+from specfed_mpi.drafting.choosing import STAGE_ROWS, Choice
 from specfed_mpi.drafting.costs import Forecast
 from specfed_mpi.drafting.guesser import Guesser
 from specfed_mpi.engine.scheduler import Scheduler
@@ -16,6 +16,7 @@ from specfed_mpi.settings import AUTO_GAMMA, MOST_ROUNDS
 _SCOUT_SHARE = 0.6  # of the slowest worker's cost, at most
 _ROWS_PER_GAIN = 1.5  # guesses that the slow workers must score for each token that scouts gain
 _ROUND_GAIN = 1.08  # that one more round in flight must promise
+_DISTANT = 0.005  # seconds of a round trip from which rounds draft on
 _LIKELY = 0.4  # the chance from which a fixed draft length still follows a worker's own way
 
 Ways = dict[Sequence, list[Spot]]
@@ -34,8 +35,11 @@ class Policy(ABC):
     def plan(self, sequences: list[Sequence]) -> Plan:
         """Grows the sequences' trees, and says what the next round scores."""
 
-    def rounds_at_once(self, scheduler: Scheduler) -> int:
-        """More rounds hide a slow link, and smaller ones read the weights more often."""
+    def rounds_at_once(self, scheduler: Scheduler) -> tuple[int, int]:
+        """How many groups the sequences make, and how many rounds are to be in flight.
+
+        More groups hide a slow link, and smaller ones read the weights more often.
+        """
         forecast, count = self.forecast, len(scheduler.active)
 
         def speed(rounds: int) -> float:
@@ -50,7 +54,7 @@ class Policy(ABC):
             if speed(forecast.rounds + 1) <= _ROUND_GAIN * speed(forecast.rounds):
                 break
             forecast.rounds += 1
-        return forecast.rounds
+        return forecast.rounds, forecast.rounds
 
     def learn_costs(self, flight: Flight) -> None:
         forecast = self.forecast
@@ -140,13 +144,24 @@ class AdaptivePolicy(Policy):
         super().start_afresh()
         self._scouting = None
 
+    def rounds_at_once(self, scheduler: Scheduler) -> tuple[int, int]:
+        """Sequences that are too few to hide the link draft on while their rounds are out."""
+        (groups, _), forecast = super().rounds_at_once(scheduler), self.forecast
+        rows, forecast.stages = STAGE_ROWS * len(scheduler.active), 1
+        # Log-probabilities are looked up in logits that a later round would drop.
+        if rows and groups == 1 and all(s.request.logprobs is None for s in scheduler.active):
+            computing = forecast.critical_path([cost(rows) for cost in forecast.workers])
+            if (hidden := int(forecast.link(rows) / computing)) and forecast.link(rows) > _DISTANT:
+                forecast.stages = min(1 + hidden, MOST_ROUNDS)
+        return groups, max(groups, forecast.stages)
+
     def plan(self, sequences: list[Sequence]) -> Plan:
         scouting, self._scouting = self._scouting, None
         if scouting and (plan := self._after_scouts(sequences, scouting)):
             return plan
         self.forecast.chances.fade()
         workers = _readers(sequences)
-        if self.forecast.rounds == 1 and (scouts := self._scouts(workers, len(sequences))):
+        if self.forecast.rounds == self.forecast.stages == 1 and (scouts := self._scouts(workers, len(sequences))):
             ways = {sequence: self.guesser.likeliest_way(sequence) for sequence in sequences}
             return self._scout(ways, _Scouting(scouts, {}))
         return Choice(self.guesser, self.forecast, workers).plan(sequences)

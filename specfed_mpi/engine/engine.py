@@ -9,7 +9,7 @@ from specfed_mpi.engine.scheduler import Scheduler
 from specfed_mpi.engine.sequence import Sequence
 from specfed_mpi.engine.stepping import OpenInquiry, Round, RoundReport, Step, Stepper, Wait
 from specfed_mpi.engine.units import Unit
-from specfed_mpi.engine.workers import Ask, Workers
+from specfed_mpi.engine.workers import Ask, Plan, Workers
 from specfed_mpi.protocols.base import ServerHalf
 from specfed_mpi.protocols.likelihoods import inquiry_for
 from specfed_mpi.protocols.types import Verdict
@@ -38,16 +38,13 @@ class Engine(Stepper[Request, Sequence]):
             report = self._resume()
         return Step(self._retire(), report)
 
-    def _round(self, sequences: list[Sequence]) -> Round:
-        began = time.perf_counter()
-        plan = self.policy.plan(sequences)
-        drafted = time.perf_counter()
+    def _round(self, sequences: list[Sequence], plan: Plan, draft_seconds: float) -> Round:
         flight = self._workers.submit(plan)
         yield Wait(flight, set(sequences), is_scoring=True)
         answered = time.perf_counter()
         self._workers.collect(flight)
         self.policy.learn_costs(flight)
-        report = RoundReport(len(sequences), flight, plan.depth, drafted - began)
+        report = RoundReport(len(sequences), flight, plan.depth, draft_seconds)
         watched = {s: len(s.positions) for s in sequences if s.request.logprobs is not None}
         yield from self._verify_and_commit(sequences, set(watched), report)
         yield from self._look_up_likelihoods(watched, report)
@@ -55,15 +52,21 @@ class Engine(Stepper[Request, Sequence]):
         return report
 
     def _launch_rounds(self) -> None:
-        rounds = self.policy.rounds_at_once(self.scheduler)
+        groups, rounds = self.policy.rounds_at_once(self.scheduler)
         # Alone, a round keeps its sequences together through its later asks.
         places = rounds - sum(wait.is_scoring or rounds == 1 for _, wait in self._rounds)
-        free = self._schedule(rounds) if places > 0 else []
-        size = -(-len(self.scheduler.active) // rounds)
+        ready = self._schedule(groups) if places > 0 else []
+        size = -(-len(self.scheduler.active) // groups)
         for place in range(places, 0, -1):
-            group, free = (free[:size], free[size:]) if place > 1 else (free, [])
-            if group:
-                self._launch(self._round(group))
+            # With more rounds than groups, each drafts on from those that are still out.
+            busy = self._busy if rounds == groups else set()
+            group = [sequence for sequence in ready if sequence not in busy]
+            if not (group := group[: size if place > 1 else None]):
+                return
+            began, plan = time.perf_counter(), self.policy.plan(group)
+            if not plan.spots and self._rounds:
+                return
+            self._launch(self._round(group, plan, time.perf_counter() - began))
 
     def _sequences(self, task: Request) -> Iterator[Sequence]:
         return (self._unit.sequence(task, sample) for sample in task.samples)
@@ -81,6 +84,7 @@ class Engine(Stepper[Request, Sequence]):
         while ballot := sequence.ballot():
             outcome, counted = self._protocol.decide(ballot), sequence.counted
             if not isinstance(outcome, Verdict):
+                sequence.is_asking = True
                 return Ask(sequence, len(sequence.tokens), outcome)
             self.policy.learn_guesses(sequence.commit(outcome), outcome.token)
             report.committed_tokens += sequence.counted - counted

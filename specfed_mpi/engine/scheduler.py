@@ -151,17 +151,17 @@ class Scheduler:
             growing += sequence.room < sequence.limit - 1
 
     def schedule(self, busy: set[Sequence], batches: int) -> list[Sequence]:
-        """Sequences for the next rounds, each with room for its tokens and a draft."""
-        for sequence in [s for s in self.active if s not in busy and not s.finish_reason]:
+        """The unfinished sequences, each with room for its tokens and a draft.
+
+        busy: those that a round in flight has.
+        """
+        for sequence in [s for s in self.active if not s.finish_reason]:
             wanted = min(sequence.held + self._longest_draft, sequence.limit - 1)
             if sequence.room < wanted and sequence in self.active:
                 if not self._grow(sequence, busy):
                     return []
-                if sequence.error:
-                    self._remove(sequence)
-                    self._finished.append(sequence)
         self._admit(self.batch_size * min(batches, self.most_batches))
-        return [s for s in self.active if s not in busy and not s.finish_reason]
+        return [sequence for sequence in self.active if not sequence.finish_reason]
 
     def take_vacated(self) -> list[int]:
         """Slots that the models must let go before the next round."""

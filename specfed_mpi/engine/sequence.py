@@ -58,7 +58,7 @@ class Sequence:
         self.counted = 0  # tokens of the output so far
         self.root = Node()
         self.undrafted = 0  # committed symbols that the draft has not read
-        self.asks = 1  # at the root
+        self.asks, self.is_asking = 1, False  # at the root
         self.accepted_run = 0  # symbols committed in this round
         self.positions: list[Position] = []
         self.error = request.error
@@ -87,7 +87,7 @@ class Sequence:
     def ballot(self) -> Ballot | None:
         """The first uncommitted position, if every worker has answered for it."""
         root, terms = self.root, self.request.terms
-        if self.finish_reason or len(root.answers) < len(self.workers):
+        if self.finish_reason or self.is_asking or len(root.answers) < len(self.workers):
             return None
         guess = None
         if (child := next(iter(root.children.values()), None)) and child.guess:
@@ -97,7 +97,7 @@ class Sequence:
 
     def widen(self, later: dict[int, Candidates]) -> None:
         """Adds the answers to another ask about the first uncommitted position."""
-        self.asks += 1
+        self.asks, self.is_asking = self.asks + 1, False
         for worker, answer in later.items():
             self.root.answers[worker] = self.root.answers[worker].joined(answer)
 

@@ -16,6 +16,7 @@ from specfed_mpi.errors import InputError
 
 Row = dict[str, Any]
 _LISTS = ("workers", "weights", "device", "dtype")  # joined by +, as commas part the arguments
+_SPARE_TOKENS = 16  # of a context, for the cuts that bytes are read through
 
 
 @dataclass
@@ -74,6 +75,9 @@ class HarnessModel(LM):  # type: ignore[misc]
             _Worker(tokenizer, min(context, max_length or context))
             for tokenizer, context in self._ensemble.tokenizers()
         ]
+        self._on_bytes = self._ensemble.unit == "byte"
+        for worker in self._workers if self._on_bytes else ():
+            worker.context -= _SPARE_TOKENS
         self._context = min(worker.context for worker in self._workers)
         self._templates_differ = len({str(w.tokenizer.chat_template) for w in self._workers}) > 1
         self._renderings: dict[str, list[str]] = {}  # by the first worker's, where they differ
@@ -128,7 +132,9 @@ class HarnessModel(LM):  # type: ignore[misc]
     def _pair(self, context: str, text: str) -> Row:
         each = self._each(context)
         contexts, texts = zip(*(worker.split(own, text) for worker, own in each), strict=True)
-        if any(tokens != texts[0] for tokens in texts):  # their templates end in different space
+        spaces = {own[len(own.rstrip()) :] for _, own in each}
+        if len(spaces if self._on_bytes else set(map(tuple, texts))) > 1:
+            # Their templates end in different space.
             tokens = self._workers[0].tokenizer.encode(text, add_special_tokens=False)
             return self._window([worker.encode(own) for worker, own in each], tokens)
         return self._window(list(contexts), texts[0])
@@ -138,7 +144,7 @@ class HarnessModel(LM):  # type: ignore[misc]
             self.cache_hook.add_partial(kind, request.args, result)
         return results
 
-    def _scores(self, rows: list[Row]) -> list[tuple[float, bool]]:
+    def _scores(self, rows: list[Any]) -> list[tuple[float, bool]]:
         scores = _checked(self._ensemble.score(rows))
         return [(-float("inf") if s.logprob is None else s.logprob, s.is_greedy) for s in scores]
 
@@ -147,6 +153,9 @@ class HarnessModel(LM):  # type: ignore[misc]
         return self._answer("loglikelihood", requests, scores)
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+        if self._on_bytes:  # no window of tokens suits every worker
+            scores = self._scores([request.args[0] for request in requests])
+            return self._answer("loglikelihood_rolling", requests, [total for total, _ in scores])
         first, owners, rows = self._workers[0], [], []
         for number, request in enumerate(requests):
             tokens = first.encode(request.args[0])

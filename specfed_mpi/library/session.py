@@ -67,6 +67,9 @@ class Session:
         cards = (card for model, card in self._deployment.cards.items() if model != DRAFT)
         return [(card.tokenizer, card.context) for card in cards]
 
+    def unit(self) -> str:
+        return self._deployment.unit.name
+
     def _unrecorded(self, settings: Settings, selection: Selection) -> list[Row]:
         rows: list[Row] = []
         driver = Driver(settings, self._deployment, selection, self._console, datetime.now())

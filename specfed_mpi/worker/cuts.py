@@ -56,7 +56,9 @@ class Cutter:
         """alphabet: the bytes that every worker can read."""
         self._speller, readable = speller, {*alphabet, END}
         self._masks: dict[bytes, Masses] = {
-            key: np.array([symbol in readable and symbol in valid for symbol in range(SYMBOLS)], float)
+            key: np.array(
+                [symbol in readable and symbol in valid for symbol in range(SYMBOLS)], float
+            )
             for key, valid in _valid_next().items()
         }
 

@@ -1,4 +1,4 @@
-"""Is an ensemble better than its members? python benchmarks/members.py DATA OUT"""
+"""Is an ensemble better than its members? python benchmarks/members.py DATA OUT [SET]"""
 
 import json
 import random
@@ -10,7 +10,8 @@ from common import MEDIUM, SMALL
 
 from specfed_mpi import Ensemble, report
 
-WORKERS = ["HuggingFaceTB/SmolLM2-360M", MEDIUM, SMALL]
+BASE = "HuggingFaceTB/SmolLM2-360M"
+SETS = {"one": [BASE, MEDIUM, SMALL], "three": [BASE, "EleutherAI/pythia-160m", "gpt2"]}  # families
 RULES = {
     "equal mean": {},
     "equal product": {"combine": "product"},
@@ -44,7 +45,7 @@ def labelled(out, names):
     return runs
 
 
-def main(data, out):
+def main(data, out, workers):
     draw = random.Random(0)
     sides = ((data / f"newstest2014.{side}").read_text().splitlines() for side in ("de", "en"))
     pairs = draw.sample(list(zip(*sides, strict=True)), 400)
@@ -54,9 +55,9 @@ def main(data, out):
     rows = [{"prompt": de, "english": en} for de, en in pairs[200:]]
     task = {"template": SHOTS + "German: {prompt}\nEnglish: ", "reference_field": "english"}
     alone = {
-        Path(name).name: {"weights": [int(name == other) for other in WORKERS]} for name in WORKERS
+        Path(name).name: {"weights": [int(name == other) for other in workers]} for name in workers
     }
-    with Ensemble(workers=WORKERS, chat="off") as ensemble:
+    with Ensemble(workers=workers, chat="off") as ensemble:
         rules = alone | RULES | fitted(ensemble, texts[::2], out / "fit-text")
         for name, rule in rules.items():
             ensemble.score(texts[1::2], out=out / "text" / name, **rule)
@@ -73,4 +74,4 @@ def main(data, out):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*map(Path, sys.argv[1:3]), SETS[(sys.argv[3:] or ["one"])[0]])

@@ -1,0 +1,134 @@
+"""The byte unit: python benchmarks/units.py DATA [CASE …]"""
+
+import asyncio
+import inspect
+import json
+import random
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from common import contest, new_out, run_ours, speed_of, summary_of, workload
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from union_peer import UnionEnsemble
+
+from specfed_mpi import Ensemble
+from specfed_mpi.records.metrics import read_table
+
+FAMILIES = ["gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M"]
+TWICE = SimpleNamespace(repeats=2, skip=[])
+
+
+def lines(path, count):
+    return random.Random(0).sample(path.read_text().splitlines(), count)
+
+
+def samples(data):
+    return {
+        "English": lines(data / "newstest2014.en", 10),
+        "German": lines(data / "newstest2014.de", 8),
+        "maths": [json.loads(line)["answer"] for line in lines(data / "gsm8k_test.jsonl", 4)],
+        "code": [inspect.getsource(own) for own in (random.Random.shuffle, inspect.cleandoc)],
+        "emoji and Chinese": [
+            "Happy new year 🎉🎉! 新年快乐。See you soon 👍",
+            "今天天气很好 😀 我们去公园散步吧。The park (公园) opens at 9 ☀️",
+            "Thanks ❤️ 谢谢你的帮助。这本书很有意思 📚",
+        ],
+    }
+
+
+@torch.inference_mode()
+def bits(data):
+    """Each worker read as bytes, against plain transformers on its own tokens."""
+    with Ensemble(workers=FAMILIES) as ensemble:
+        scores = {kind: ensemble.score(texts) for kind, texts in samples(data).items()}
+    for worker, name in enumerate(FAMILIES):
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer, changes = AutoTokenizer.from_pretrained(name), []
+        for kind, own in scores.items():
+            nats = 0.0
+            for score in own:
+                tokens = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(score.text)]])
+                nats += model(tokens, labels=tokens).loss.item() * (tokens.numel() - 1)
+            change = -sum(score.worker_logprobs[worker] for score in own) / nats - 1
+            changes.append(f"{kind} {change:+.2%}")
+        print(name, ", ".join(changes), flush=True)
+
+
+def outside(data):
+    """gpt2's next-byte probabilities beside those of genlm-bytes, which must be installed."""
+    from genlm.backend import load_model_by_name
+    from genlm.bytes import BeamParams, ByteBeamState
+
+    text = lines(data / "newstest2014.en", 1)[0]
+    with Ensemble(workers="gpt2", unit="byte") as ensemble:
+        (score,) = ensemble.score([text], logprobs=256)
+
+    async def distances():
+        model = load_model_by_name("gpt2", backend="hf")
+        state, found = await ByteBeamState.initial(model, BeamParams(K=16)), []
+        for byte, entry in zip(text.encode(), score.logprobs, strict=True):
+            theirs, ours = np.exp((await state.logp_next()).ps[:255]), np.zeros(256)
+            for other in entry["top"]:
+                ours[other["token_id"]] = np.exp(other["logprob"])
+            found.append(abs(theirs / theirs.sum() - ours[:255] / ours[:255].sum()).sum() / 2)
+            state = await (state.prune() << byte)
+        await state.cleanup()
+        return found
+
+    found = asyncio.run(distances())
+    print(f"Total variation over {len(found)} bytes: mean {np.mean(found):.4f}, most {max(found):.4f}")
+
+
+def traffic(out):
+    summary, rounds = summary_of(out), read_table(out, "rounds")
+    tokens, workers = summary["generated_tokens"], rounds["uplink_bytes"].shape[1]
+    trips = rounds["batch_size"].sum() + summary["second_asks"]
+    print(
+        f"  ({summary['uplink_bytes'] / tokens / workers:.0f} bytes per token and worker; "
+        f"a sequence takes {trips / tokens:.2f} rounds per token)",
+        flush=True,
+    )
+    return out
+
+
+def against_tokens(data):
+    once = SimpleNamespace(repeats=1, skip=[])
+    for name in ("wmt14", "gsm8k"):
+        for prompts, batch_size in [(4, "1"), (32, "32")]:
+            flags = [*workload(data, name, prompts), "--batch-size", batch_size]
+            ours = {"bytes": lambda f=flags: speed_of(traffic(run_ours([*f, "--unit", "byte"])))}
+            tokens = {"tokens": lambda flags=flags: speed_of(run_ours(flags))}
+            contest(once, f"{name}, batch of {batch_size}", ours, tokens)
+
+
+def families(data):
+    """Speeds here are bytes of text per second."""
+    prompts = [" ".join(line.split()[:8]) for line in lines(data / "newstest2014.en", 32)]
+    peers = {str(t): UnionEnsemble(FAMILIES, t) for t in (torch.float32, torch.bfloat16)}
+
+    def ours(ensemble, texts):
+        began, out = time.perf_counter(), new_out() / "run"
+        written = ensemble.generate(texts, max_new_tokens=48, chat="off", out=out)
+        speed = sum(len(one.text.encode()) for one in written) / (time.perf_counter() - began)
+        traffic(out)
+        return speed
+
+    for texts, batch_size in [(prompts[:3], 1), (prompts, 32)]:
+        with Ensemble(workers=FAMILIES, batch_size=batch_size) as ensemble:
+            others = {
+                f"union loop, {dtype}": partial(peer.bytes_per_second, texts, 48, batch_size)
+                for dtype, peer in peers.items()
+            }
+            entrants = {"ours": partial(ours, ensemble, texts)}
+            contest(TWICE, f"Bytes a second, batch of {batch_size}", entrants, others)
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (bits, against_tokens, families, outside)}
+    for name in sys.argv[2:] or cases:
+        cases[name](Path(sys.argv[1]))

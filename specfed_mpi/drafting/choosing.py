@@ -11,8 +11,8 @@ from specfed_mpi.engine.workers import Plan
 from specfed_mpi.settings import AUTO_GAMMA
 
 _CATCH_UP_ROUNDS = 16  # over which the draft's reading of a backlog is expected to pay off
-_TRIP_SHARE, _STAGE_GROWTH, _DRAFT_SHARE = 0.5, 1.3, 1.0
-_RIVAL_SHARE = 0.3
+_STAGE_GROWTH = 1.3  # a stage's most time on the workers, over that of one row
+_RIVAL_SHARE = 0.5  # of the best undrafted node's chance, below which a stage drafts on first
 STAGE_ROWS = 4  # of a sequence, in a round that drafts on
 _MOST_NODES = 2 * AUTO_GAMMA  # of a sequence in a round, in tokens
 
@@ -43,7 +43,7 @@ class Choice:
     def price(self) -> float:
         """Of a symbol, in seconds."""
         if self._is_stage:  # a symbol that was not guessed takes a whole trip
-            return self._trip * _TRIP_SHARE
+            return self._trip
         return self.seconds / (self._symbols or 1)
 
     @property
@@ -116,7 +116,7 @@ class Choice:
             view = sequence.views[DRAFT]
             backlog += sequence.undrafted / length + (0 if view.is_admitted else len(view.prompt))
         catch_up = (guesser.draft.cost(len(places) + backlog) - seconds) / _CATCH_UP_ROUNDS
-        is_late = self._is_stage and self._spent + seconds > self._stage_seconds * _DRAFT_SHARE
+        is_late = self._is_stage and self._spent + seconds > self._stage_seconds
         if self._is_full or is_late or gain * self.price <= seconds + catch_up:
             return []
         self._spent += seconds

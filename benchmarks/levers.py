@@ -9,6 +9,7 @@ from common import contest, patched, run_ours, speed_of, workload
 
 IMPORTS = """
 from specfed_mpi.models import cache, llama, loading
+from specfed_mpi.protocols import exact
 from specfed_mpi.drafting import guesser, policy
 from specfed_mpi.system import resources
 """
@@ -19,12 +20,14 @@ NO_TURNS = (
 NO_SCOUTS = "policy.AdaptivePolicy._scouts = lambda *_: []"
 NO_NGRAMS = "guesser.ngram_guess = lambda *_: None"
 NO_SHORT_ROUTE = "llama.fits = lambda _: False"
-NO_EIGHT_BITS = "load = loading.LocalModel.load; loading.LocalModel.load = lambda *a: load(*a[:4])"
+NO_EIGHT_BITS = "load = loading.LocalModel.load; loading.LocalModel.load = lambda *a, **_: load(*a)"
+NO_TREES = "exact._MOST_GUESSES = 1"
 
 SINGLE = {
     "no prefix sharing": NO_SHARING,
     "cores split between the workers": NO_TURNS,
     "no scouts": NO_SCOUTS,
+    "no trees": NO_TREES,
     "no n-grams": NO_NGRAMS,
     "transformers' own layers": NO_SHORT_ROUTE,
     "16-bit draft": NO_EIGHT_BITS,

@@ -81,7 +81,9 @@ def outside(data):
         return found
 
     found = asyncio.run(distances())
-    print(f"Total variation over {len(found)} bytes: mean {np.mean(found):.4f}, most {max(found):.4f}")
+    print(
+        f"Total variation over {len(found)} bytes: mean {np.mean(found):.4f}, most {max(found):.4f}"
+    )
 
 
 def traffic(out):

@@ -88,7 +88,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     workers: Annotated[list[str], Field(min_length=1)] = option(
-        DEFAULT_WORKERS, "models", "MODEL", "hub names, folders or GGUF files, one per rank from 1; "
+        DEFAULT_WORKERS, "models", "MODEL", "hub names, folders or GGUF files, by rank from 1; "
         "NAME@REVISION pins a hub model (default: SmolLM2-360M-Instruct, SmolLM2-1.7B-Instruct)",
     )  # fmt: skip
     weights: list[float] = option(

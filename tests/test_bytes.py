@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from functools import cache
 
+import architectures
 import byte_oracle
 import families
 import numpy as np
@@ -200,6 +201,16 @@ def test_added_tokens_are_not_lost(world, zoo, tmp_path):
     assert "<think>" in text
     assert text == byte_oracle.generate(each, 0, limit=3, weights=[9, 1], temperature=0)[0]
     assert "such as '<think>', and none of those" in world.run(**job, unit="token").output
+
+
+def test_recurrent_and_legacy_models_take_trees_of_cuts(world, tmp_path):
+    workers = [architectures.save(kind, tmp_path / kind) for kind in ("qwen3_5_text", "bloom")]
+    job = {"workers": workers, "draft": workers[0], "unit": "byte", "chat": "off"}
+    run = world.run(**job, prompt=["the fox", "she"], max_new_tokens=12, gamma=2, top_k=3)
+    for index, row in enumerate(run.rows):
+        start = tuple(tiny.byte_tokenizer().encode(row["prompt"]))
+        each = [Reader(worker, start) for worker in workers]
+        assert row["text"] == byte_oracle.generate(each, index, limit=12, top_k=3)[0]
 
 
 def test_a_draft_with_another_tokenizer_changes_no_token(world, three):

@@ -55,12 +55,12 @@ def test_bad_input_is_said_once(options, tmp_path):
 def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path):
     saboteur = (
         "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.serve as worker\n"
-        "load = worker.Worker.load\n"
+        "start = worker.Worker.start\n"
         "def slow_then_broken(self, assignment):\n"
         "    time.sleep(5)\n"
-        "    load(self, assignment)\n"
-        "    self.scorer.score = lambda message: bytearray(2**60)\n"
-        "worker.Worker.load = slow_then_broken\n"
+        "    start(self, assignment)\n"
+        "    self.scorer.answer = lambda message: bytearray(2**60)\n"
+        "worker.Worker.start = slow_then_broken\n"
         "sys.exit(run.main(sys.argv[1:]))"
     )
     arguments = flags(**zoo.job, out=tmp_path / "out", timeout=3)
@@ -69,6 +69,18 @@ def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path
     result = shell(*MPIRUN, "-n", "1", *others, *middle, *others)
     assert (result.returncode, result.stderr.count("error:")) == (1, 1), result.stderr
     assert "rank 1 on " in result.stderr and f"({zoo.workers[0]}): MemoryError" in result.stderr
+
+
+def test_a_deadlock_ends_in_a_time_out(zoo, tmp_path):
+    """The worker waits for a message that nobody sends, and so still beats."""
+    saboteur = (
+        "import sys, specfed_mpi.run as run, specfed_mpi.worker.serve as worker\n"
+        "worker.Worker.describe = lambda self, choice: self._link.receive()\n"
+        "sys.exit(run.main(sys.argv[1:]))"
+    )
+    arguments = flags(workers=zoo.workers[0], out=tmp_path / "out", timeout=2)
+    result = shell(*MPIRUN, "-n", "2", sys.executable, "-c", saboteur, *arguments)
+    assert result.returncode and "No rank has made progress" in result.stderr, result.stderr
 
 
 def test_one_ranks_failure_ends_the_others_downloads(zoo, tmp_path):
@@ -173,3 +185,8 @@ def test_ranks_on_separate_networks_with_their_own_model_folders(zoo, world, tmp
     assert run.rows == world.run(**zoo.job, protocol="dense").rows
     on_links = sum(int(line.split()[-1]) for line in result.stdout.splitlines()[-2:])
     assert on_links > run.summary["uplink_bytes"] > 100_000
+    if os.path.exists("/dev/net/tun"):  # rounds in flight, with second asks among them
+        arguments = flags(**job, reach=1, samples=8, out="far")
+        result = shell(script, "40ms", "2", *COMMAND, *arguments, env=os.environ | variables)
+        assert result.returncode == 0, result.stderr
+        assert Run(tmp_path / "0/far").rows == world.run(**zoo.job, samples=8).rows

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import harness_tasks
 import lm_eval
@@ -73,3 +74,18 @@ def test_the_command_and_each_workers_own_template(zoo, tasks, tmp_path):
     mixed = oracle.logprobs(zoo.workers, sample["doc"]["long"], tokens, [1, 3])[0]
     wanted = mixed[range(len(tokens)), tokens].sum()
     assert float(sample["filtered_resps"][0][0]) == pytest.approx(wanted, abs=1e-3)
+
+
+def test_on_bytes_each_worker_reads_its_own_tokens(model, tmp_path):
+    other = tiny.save(tmp_path, tiny.build(), tiny.byte_tokenizer(text=tiny.TEXT[::-1]))
+    with Ensemble(workers=[model, other], chat="off") as ensemble:
+        backend = HarnessModel(ensemble)
+
+        def ask(kind, *arguments):
+            return getattr(backend, kind)([SimpleNamespace(args=arguments)])[0]
+
+        pair, text = ensemble.score([("the fox", " jumps"), ("", tiny.TEXT * 5)])
+        assert ask("loglikelihood", "the fox ", "jumps")[0] == pytest.approx(pair.logprob)
+        assert ask("loglikelihood_rolling", text.text) == pytest.approx(text.logprob)
+        (sample,) = ensemble.generate("the fox", temperature=0, max_new_tokens=5)
+        assert ask("generate_until", "the fox", {"max_gen_toks": 5}) == sample.text

@@ -161,7 +161,9 @@ class AdaptivePolicy(Policy):
             return plan
         self.forecast.chances.fade()
         workers = _readers(sequences)
-        if self.forecast.rounds == self.forecast.stages == 1 and (scouts := self._scouts(workers, len(sequences))):
+        if self.forecast.rounds == self.forecast.stages == 1 and (
+            scouts := self._scouts(workers, len(sequences))
+        ):
             ways = {sequence: self.guesser.likeliest_way(sequence) for sequence in sequences}
             return self._scout(ways, _Scouting(scouts, {}))
         return Choice(self.guesser, self.forecast, workers).plan(sequences)

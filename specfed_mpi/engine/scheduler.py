@@ -157,9 +157,12 @@ class Scheduler:
         """
         for sequence in [s for s in self.active if not s.finish_reason]:
             wanted = min(sequence.held + self._longest_draft, sequence.limit - 1)
-            if sequence.room < wanted and sequence in self.active:
-                if not self._grow(sequence, busy):
-                    return []
+            if (
+                sequence.room < wanted
+                and sequence in self.active
+                and not self._grow(sequence, busy)
+            ):
+                return []
         self._admit(self.batch_size * min(batches, self.most_batches))
         return [sequence for sequence in self.active if not sequence.finish_reason]
 

@@ -103,6 +103,7 @@ _OWN = {
     "mamba2": {"num_heads": 8},
     "minimax_m3_vl_text": {
         "layer_types": ["indexed_attention", "full_attention"] * 2,
+        "index_n_heads": 2,
         "index_block_size": 4,
         "index_topk_blocks": 3,
     },

@@ -123,11 +123,12 @@ def test_one_stall_does_not_price_the_draft_out_but_a_slow_draft_does(monkeypatc
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(sources, "time", clock)
 
-    def take_a_second(feeds):  # as compiling a kernel does
+    def take_a_second(paths, guessing):  # as compiling a kernel does
+        reader.runner.rows_computed += 1
         clock.now += 1
         return []
 
-    reader = SimpleNamespace(read=take_a_second, runner=SimpleNamespace(rows_computed=1))
+    reader = SimpleNamespace(draft=take_a_second, runner=SimpleNamespace(rows_computed=0))
     draft = sources.DraftModel(reader, None, Cost(0, is_gpu=True), None)
     draft.step([])
     assert draft.cost(1) < 0.003

@@ -30,7 +30,7 @@ SAMPLE = {
     "mamba": "paged",  # no attention at all
     "bloom": "padded",
     "gpt_neox_japanese": "unpadded",
-    "deepseek_v32": "padded",  # sparse attention
+    "minimax_m3_vl_text": "unpadded",  # sparse attention, by blocks
     "qwen4_text": "own cache",
     "recurrent_gemma": "uncached",
 }

@@ -21,25 +21,26 @@ class _Places(NamedTuple):
     real: torch.Tensor  # the rectangle's rows that are not padding
     slots: torch.Tensor  # where each of those goes
     history: torch.Tensor  # [sequences, past + rows] of slots, with the pasts ending together
-    compact: torch.Tensor  # the same, with the pasts starting together
 
 
 class _PagedCache(Cache):
     """Stores what is new in the pools, and returns each sequence's whole history."""
 
-    def __init__(self, pools: Pools, places: _Places, past: int) -> None:
+    def __init__(self, pools: Pools, places: _Places, past: int, pads: bool) -> None:
         super().__init__(layers=NoLayers())
         self._pools, self._places, self._past, self._stores = pools, places, past, count()
+        self._pads = pads
 
-    def _extended(self, new: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
+    def _extended(self, new: torch.Tensor) -> torch.Tensor:
         """[sequences, rows, ...] -> [sequences, past + rows, ...]"""
+        history = self._places.history
         entries = new.flatten(2).flatten(0, 1)[self._places.real]
         pool = self._pools.write(next(self._stores), self._places.slots, entries)
         return torch.nn.functional.embedding(history, pool).view(*history.shape, *new.shape[2:])
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
         return tuple(
-            self._extended(new.transpose(1, 2), self._places.history).transpose(1, 2)
+            self._extended(new.transpose(1, 2)).transpose(1, 2)
             for new in (key_states, value_states)
         )
 
@@ -47,7 +48,9 @@ class _PagedCache(Cache):
         """The keys by which sparse attention selects its tokens."""
         if len(args) > 3 or kwargs.keys() - {"layer_idx", "attention_mask", "query_length"}:
             raise Unfit("it compresses groups of tokens")
-        return self._extended(states, self._places.compact)
+        if self._pads:  # some select whole blocks, which padding would shift, far beyond a probe
+            raise Unfit("its attention is sparse")
+        return self._extended(states)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._past
@@ -88,10 +91,11 @@ class PaddedForward:
         past, columns = int(start.max()), np.arange(rows.max())
         steps, is_real = np.minimum(columns, rows - 1), columns < rows
         in_batch, at = first_row + steps, np.arange(past + len(columns)) - (past - start)
-        orders = (order.clip(0, start + rows - 1) for order in (at, at + past - start))
-        histories = (slots_at(batch.table[members], order) for order in orders)
-        places = np.flatnonzero(is_real), batch.slots[in_batch[is_real]], *histories
-        cache = _PagedCache(self._pools, _Places(*map(on_device, places)), past)
+        history = slots_at(batch.table[members], at.clip(0, start + rows - 1))
+        places = np.flatnonzero(is_real), batch.slots[in_batch[is_real]], history
+        cache = _PagedCache(
+            self._pools, _Places(*map(on_device, places)), past, bool(self._context)
+        )
         is_wanted = is_real & np.isin(in_batch, batch.wanted)
         kept = np.flatnonzero(is_wanted.any(0))
         logits, _ = self._transformer(

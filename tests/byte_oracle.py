@@ -59,7 +59,7 @@ class Reader:
             row = oracle.logits(self.name, self.prompt + context)[-1]
             row = oracle.penalised(row, self.prompt, context, **self.penalties)
             tokens = sorted(spellings(self.name))
-            shares = row[tokens].double().softmax(-1).tolist()
+            shares = row[tokens].double().softmax(-1).clamp(min=1e-30).tolist()
             self.rows[tuple(context)] = [
                 (token, bytes([END]) if token in self.ends else text, share)
                 for token, share in zip(tokens, shares, strict=True)
@@ -80,7 +80,10 @@ class Reader:
         offset, context, weight, _ = cut
         for token, spelling, share in self.tokens_after(context):
             if spelling == self.text[offset:end]:
-                if not (known := [other for other in self.asleep if other[0] == end]):
+                known = [other for other in self.asleep if other[0] == end]
+                if not is_valid(self.text[:end], END):
+                    known = [other for other in known if other[1][-1] == token]
+                if not known:
                     self.asleep += (known := [[end, [], 0.0, -1.0]])
                 known[0][2] += weight * share
                 if weight * share > known[0][3]:
@@ -110,7 +113,9 @@ class Reader:
             if not due:
                 return
             cut = max(due, key=lambda cut: cut[2])
-            self.asleep = [other for other in self.asleep if other[0] > cut[0]]
+            self.asleep = [
+                other for other in self.asleep if other[0] >= cut[0] and other is not cut
+            ]
             self.awake.append([cut[0], self.corrected(cut[1]), *cut[2:]])
             for end in range(cut[0] + 1, now + 1):
                 self.offer(self.awake[-1], end)

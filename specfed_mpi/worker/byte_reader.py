@@ -22,7 +22,7 @@ from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows
 _LEAST_PROBABILITY = 1e-30  # of a token, so that any text can be read on
 _PRODUCT_FLOOR = 1e-8  # of a byte, or the workers could rule out all of each other's
 _LONGEST_WAY = 32  # bytes
-_STRIDES = 16, 256  # the fewest and the most bytes of a long text that one pass reads
+_BYTES_AT_ONCE, _SHORTEST_STRIDE = 384, 12  # of long texts; each side cut takes a block of cache
 _UNSETTLED = 8  # tokens that a correction may still change
 
 
@@ -32,6 +32,10 @@ class _Way(NamedTuple):
     slot: int
     readings: list[Reading]  # before each guess, and maybe after the last
     guesses: list[Guess]
+
+
+def _stride(texts: int) -> int:
+    return max(_BYTES_AT_ONCE // texts, _SHORTEST_STRIDE)
 
 
 def _useful(contexts: list[Tokens], tokens: Tokens) -> int:
@@ -52,7 +56,6 @@ class ByteReader(Reader):
         self._tools = Tools(speller, Cutter(speller, alphabet), SideCuts(speller))
         self._tokens, self._context = tokens, context
         self._columns = np.searchsorted(tokens, speller.order)
-        self._most_rows = max(self.limits.held // (4 * len(tokens)), 1)
         self._texts: dict[int, ByteText] = {}
         self._scored: dict[int, list[torch.Tensor]] = {}  # given texts' logits
         speller.prepare()
@@ -115,7 +118,7 @@ class ByteReader(Reader):
 
         A pass runs what the whole text is likely to need, so one is mostly enough.
         """
-        stride = int(np.clip(2 * self._most_rows // len(goals), *_STRIDES))
+        stride = _stride(len(goals))
         reached, behind = [-1] * len(goals), list(range(len(goals)))
         while behind:
             wishes: dict[int, Wishes] = {}
@@ -203,7 +206,7 @@ class ByteReader(Reader):
         cutter, wholes = self._tools.cutter, {}
         for slot, text in texts.items():
             wholes[slot], self._scored[slot] = self._texts[slot].given + bytes(text), []
-        stride = int(np.clip(2 * self._most_rows // len(texts), *_STRIDES))
+        stride = _stride(len(texts))
         while starts := {
             slot: start
             for slot, whole in wholes.items()

@@ -20,7 +20,7 @@ class SideCuts:
         self._speller, self._balance = speller, Counter[int]()
 
     def observe(self, reading: Reading) -> None:
-        if sleeper := reading.sleepers.get(0):
+        if sleeper := reading.sleepers.get((0, -1)):
             self._balance[sleeper.context[-1]] -= 1
         elif reading.text and reading.awake and not reading.awake[-1].since:
             self._balance[reading.awake[-1].context[-1]] += 2  # a miss costs more than a row
@@ -108,7 +108,7 @@ class ByteText:
         reading, self.base = self.readings[text], len(text)
         self.readings = {own: one for own, one in self.readings.items() if own.startswith(text)}
         awake = {cut.context for cut in reading.awake}
-        earliest = len(text) - max(reading.sleepers, default=0)
+        earliest = len(text) - max((since for since, _ in reading.sleepers), default=0)
         self.rows = {
             context: (own, row)
             for context, (own, row) in self.rows.items()

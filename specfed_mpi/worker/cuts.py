@@ -19,6 +19,7 @@ from specfed_mpi.models.spelling import END, SYMBOLS, Speller
 THRESHOLD, LATE_THRESHOLD = 0.01, 1.0
 
 Row = NDArray[np.float32]  # the next token's probabilities, in the order of the tokens' bytes
+Key = tuple[int, int]  # bytes since a cut; and its last token if it is inside a character, or -1
 Masses = NDArray[np.float64]  # [SYMBOLS]
 
 
@@ -36,7 +37,7 @@ class Reading:
 
     text: bytes
     awake: list[Cut]
-    sleepers: dict[int, Cut]  # by bytes since
+    sleepers: dict[Key, Cut]
     masses: Masses = field(default_factory=lambda: np.zeros(SYMBOLS))
     total: float = 0.0
     late: list[Cut] = field(default_factory=list)  # woken by the last byte
@@ -80,15 +81,19 @@ class Cutter:
         masses[span.next_bytes] += np.float64(cut.weight) * sums
         return True
 
-    def _offer(self, cut: Cut, length: int, sleepers: dict[int, Cut]) -> None:
+    def _offer(self, cut: Cut, length: int, reading: Reading) -> None:
         """To the cut that lies `length` bytes after it, if those bytes are a token."""
         assert cut.row is not None
         for column in self._speller.span(cut.since[:length]).exact:
             offer, since = cut.weight * float(cut.row[column]), cut.since[length:]
-            context, weight, _, lead, _ = sleepers.get(len(since)) or Cut((), 0.0, since, -1.0)
+            token, before = int(self._speller.order[column]), len(reading.text) - len(since)
+            # Inside a character, the last token decides which characters can follow.
+            is_whole = self.mask(reading.text[max(before - 3, 0) : before])[END]
+            key = len(since), -1 if is_whole else token
+            context, weight, _, lead, _ = reading.sleepers.get(key) or Cut((), 0.0, since, -1.0)
             if offer > lead:
-                context, lead = (*cut.context, int(self._speller.order[column])), offer
-            sleepers[len(since)] = Cut(context, weight + offer, since, lead)
+                context, lead = (*cut.context, token), offer
+            reading.sleepers[key] = Cut(context, weight + offer, since, lead)
 
     def _wake(
         self, reading: Reading, prompt: Tokens, row_of: Callable[[Tokens], Row | None]
@@ -101,7 +106,9 @@ class Cutter:
             if cut.weight > (LATE_THRESHOLD if cut.since else THRESHOLD) * reading.total
         ]:
             cut = max(due, key=lambda cut: cut.weight)
-            reading.sleepers = {n: s for n, s in reading.sleepers.items() if n < len(cut.since)}
+            reading.sleepers = {
+                k: s for k, s in reading.sleepers.items() if k[0] <= len(cut.since) and s is not cut
+            }
             context = self._speller.corrected(prompt, cut.context)
             cut = Cut(context, cut.weight, cut.since, row=row_of(context))
             if cut.row is None:
@@ -109,7 +116,7 @@ class Cutter:
                 reading.is_exact = False
                 continue
             for length in range(1, len(cut.since) + 1):
-                self._offer(cut, length, reading.sleepers)
+                self._offer(cut, length, reading)
             reading.late += [cut] if cut.since else []
             if self._spread(cut, cut.since, masses):
                 reading.awake.append(cut)
@@ -117,7 +124,7 @@ class Cutter:
         masses *= mask
 
     def first(self, row_of: Callable[[Tokens], Row | None]) -> Reading:
-        self._wake(reading := Reading(b"", [], {0: Cut((), 1.0, b"")}), (), row_of)
+        self._wake(reading := Reading(b"", [], {(0, -1): Cut((), 1.0, b"")}), (), row_of)
         return reading
 
     def after(
@@ -125,13 +132,15 @@ class Cutter:
     ) -> Reading:
         added, scale = bytes([byte]), 1 / (before.total or 1)
         sleepers = {
-            n + 1: Cut(cut.context, cut.weight * scale, cut.since + added, cut.lead * scale)
-            for n, cut in before.sleepers.items()
+            (n + 1, token): Cut(
+                cut.context, cut.weight * scale, cut.since + added, cut.lead * scale
+            )
+            for (n, token), cut in before.sleepers.items()
         }
         reading = Reading(before.text + added, [], sleepers, is_exact=before.is_exact)
         for context, weight, since, _, row in before.awake:
             cut = Cut(context, weight * scale, since + added, 0.0, row)
-            self._offer(cut, len(cut.since), sleepers)
+            self._offer(cut, len(cut.since), reading)
             if self._spread(cut, cut.since, reading.masses):
                 reading.awake.append(cut)
         self._wake(reading, prompt, row_of)

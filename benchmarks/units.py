@@ -20,7 +20,7 @@ from specfed_mpi import Ensemble
 from specfed_mpi.records.metrics import read_table
 
 FAMILIES = ["gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M"]
-TWICE = SimpleNamespace(repeats=2, skip=[])
+ONCE = SimpleNamespace(repeats=1, skip=[])
 
 
 def lines(path, count):
@@ -99,35 +99,34 @@ def traffic(out):
 
 
 def against_tokens(data):
-    once = SimpleNamespace(repeats=1, skip=[])
     for name in ("wmt14", "gsm8k"):
         for prompts, batch_size in [(4, "1"), (32, "32")]:
             flags = [*workload(data, name, prompts), "--batch-size", batch_size]
             ours = {"bytes": lambda f=flags: speed_of(traffic(run_ours([*f, "--unit", "byte"])))}
             tokens = {"tokens": lambda flags=flags: speed_of(run_ours(flags))}
-            contest(once, f"{name}, batch of {batch_size}", ours, tokens)
+            contest(ONCE, f"{name}, batch of {batch_size}", ours, tokens)
 
 
 def families(data):
     """Speeds here are bytes of text per second."""
     prompts = [" ".join(line.split()[:8]) for line in lines(data / "newstest2014.en", 32)]
-    peers = {str(t): UnionEnsemble(FAMILIES, t) for t in (torch.float32, torch.bfloat16)}
+    peers = {dtype: UnionEnsemble(FAMILIES, dtype) for dtype in ("float32", "bfloat16")}
 
-    def ours(ensemble, texts):
-        began, out = time.perf_counter(), new_out() / "run"
-        written = ensemble.generate(texts, max_new_tokens=48, chat="off", out=out)
-        speed = sum(len(one.text.encode()) for one in written) / (time.perf_counter() - began)
+    def ours(texts, batch_size, dtype):
+        with Ensemble(workers=FAMILIES, batch_size=batch_size, dtype=dtype, chat="off") as ensemble:
+            began, out = time.perf_counter(), new_out() / "run"
+            written = ensemble.generate(texts, max_new_tokens=48, out=out)
+            speed = sum(len(one.text.encode()) for one in written) / (time.perf_counter() - began)
         traffic(out)
         return speed
 
-    for texts, batch_size in [(prompts[:3], 1), (prompts, 32)]:
-        with Ensemble(workers=FAMILIES, batch_size=batch_size) as ensemble:
-            others = {
-                f"union loop, {dtype}": partial(peer.bytes_per_second, texts, 48, batch_size)
-                for dtype, peer in peers.items()
-            }
-            entrants = {"ours": partial(ours, ensemble, texts)}
-            contest(TWICE, f"Bytes a second, batch of {batch_size}", entrants, others)
+    for texts, size in [(prompts[:2], 1), (prompts, 32)]:
+        entrants = {f"ours in {dtype}": partial(ours, texts, size, dtype) for dtype in peers}
+        others = {
+            f"union loop in {dtype}": partial(peer.bytes_per_second, texts, 48, size)
+            for dtype, peer in peers.items()
+        }
+        contest(ONCE, f"Bytes a second, batch of {size}", entrants, others)
 
 
 if __name__ == "__main__":

@@ -52,8 +52,9 @@ class Deployment:
         self._protocol: ServerHalf
         if settings.is_exact:
             assert settings.reach
+            reach = max(settings.reach * unit.reach_share, 1.0)
             uses_triton = settings.gpu_mode != "plain"
-            self._protocol = Race(self._wire, settings.reach, settings.cap, unit.ids, uses_triton)
+            self._protocol = Race(self._wire, reach, settings.cap, unit.ids, uses_triton)
         else:
             assert isinstance(unit, TokenUnit)
             self._protocol = Speculation(settings, unit.ids, unit.misfits)

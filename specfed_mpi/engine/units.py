@@ -22,7 +22,7 @@ Cards = dict[int, Card]  # by worker, then the draft's
 class TokenUnit:
     name = "token"
     symbols_per_token = 1
-    rows_per_symbol = 1.0
+    rows_per_symbol = reach_share = 1.0
     ngram_lengths = (1, 2, 3, 4, 5)
 
     def __init__(self, cards: Cards, vocabulary: Vocabulary) -> None:
@@ -57,6 +57,7 @@ class ByteUnit:
     name = "byte"
     symbols_per_token = 4
     rows_per_symbol = 0.65
+    reach_share = 0.3  # of --reach: a token takes several answers, and most bytes are clear
     ngram_lengths = (4, 8, 12, 16, 24)
     ids, id_limit = np.arange(SYMBOLS), SYMBOLS
 

@@ -108,7 +108,7 @@ class Speller:
         end are left out, and so is everything if the tokens would not spell it as it is.
         """
         text = data.decode(errors="ignore")
-        tokens = self.encode(text).ids
+        tokens = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         if (start := data.find(whole := text.encode())) < 0 or self.spell(tokens) != whole:
             return {}
         offsets = accumulate((len(self.bytes_of[token]) for token in tokens), initial=start)

@@ -21,7 +21,7 @@ from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows
 
 _LEAST_PROBABILITY = 1e-30  # of a token, so that any text can be read on
 _PRODUCT_FLOOR = 1e-8  # of a byte, or the workers could rule out all of each other's
-_LONGEST_WAY = 32  # bytes
+_LONGEST_WAY = 12  # bytes
 _BYTES_AT_ONCE, _SHORTEST_STRIDE = 384, 12  # of long texts; each side cut takes a block of cache
 _UNSETTLED = 8  # tokens that a correction may still change
 
@@ -59,6 +59,7 @@ class ByteReader(Reader):
         self._texts: dict[int, ByteText] = {}
         self._scored: dict[int, list[torch.Tensor]] = {}  # given texts' logits
         speller.prepare()
+        self._tools.cutter.prepare()
 
     def admit(self, slot: int, terms: Terms, sample: int, prompt: Sequence[int]) -> None:
         super().admit(slot, terms, sample, prompt)
@@ -139,7 +140,8 @@ class ByteReader(Reader):
         for row, (slot, text) in enumerate(zip(slots, texts, strict=True)):
             if self.lines[slot].terms.sampling.is_product:
                 shares[row] += _PRODUCT_FLOOR * self._tools.cutter.mask(text)
-        return torch.from_numpy(shares).log_().float()
+        with np.errstate(divide="ignore"):
+            return torch.from_numpy(np.log(shares).astype(np.float32))
 
     def _rows(self, places: list[tuple[int, Reading]]) -> Rows:
         slots, readings = [slot for slot, _ in places], [reading for _, reading in places]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from specfed_mpi.jit import kernel
 from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.spelling import END, SYMBOLS, Speller
 
@@ -52,6 +53,18 @@ def _valid_next() -> dict[bytes, list[int]]:
     return valid | {b"": [*range(0x80), *range(0xC2, 0xF5), END], b"*": list(range(0x80, 0xC0))}
 
 
+@kernel(reorder_sums=True)
+def _add_sums(
+    masses: Masses, shares: Row, places: NDArray[np.int64], starts: NDArray[np.int64], weight: float
+) -> None:
+    for run in range(len(starts)):
+        own = shares[starts[run] : starts[run + 1] if run + 1 < len(starts) else len(shares)]
+        total = 0.0
+        for index in range(len(own)):
+            total += own[index]
+        masses[places[run]] += weight * total
+
+
 class Cutter:
     def __init__(self, speller: Speller, alphabet: set[int]) -> None:
         """alphabet: the bytes that every worker can read."""
@@ -63,8 +76,14 @@ class Cutter:
             for key, valid in _valid_next().items()
         }
 
+    def prepare(self) -> None:
+        """Compiles the kernel, which must not count against the rounds."""
+        self.first(lambda _: np.ones(len(self._speller.order), np.float32))
+
     def mask(self, text: bytes) -> Masses:
         """1 for each symbol that keeps the text valid."""
+        if text[-1:] < b"\x80":
+            return self._masks[b""]
         for back, byte in enumerate(text[:-4:-1], 1):
             if byte >= 0xC0 and back < 2 + (byte >= 0xE0) + (byte >= 0xF0):
                 return self._masks.get(text[-back:], self._masks[b"*"])
@@ -77,8 +96,8 @@ class Cutter:
         span = self._speller.span(since)
         if cut.row is None or not len(span.starts):
             return False
-        sums = np.add.reduceat(cut.row[span.exact.stop : span.end], span.starts)
-        masses[span.next_bytes] += np.float64(cut.weight) * sums
+        first, end = span.exact.stop, span.end
+        _add_sums(masses, cut.row[first:end], span.next_bytes, span.starts, cut.weight)
         return True
 
     def _offer(self, cut: Cut, length: int, reading: Reading) -> None:

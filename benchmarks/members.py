@@ -45,7 +45,10 @@ def labelled(out, names):
     return runs
 
 
-def main(data, out, workers):
+def main(data, out, name="one"):
+    """On bytes, which take twice the rows, it uses a third of the texts and no contrast."""
+    workers, (data, out), step = SETS[name], map(Path, (data, out)), 1 if name == "one" else 3
+    chosen = {key: rule for key, rule in RULES.items() if step == 1 or key != "contrast"}
     draw = random.Random(0)
     sides = ((data / f"newstest2014.{side}").read_text().splitlines() for side in ("de", "en"))
     pairs = draw.sample(list(zip(*sides, strict=True)), 400)
@@ -58,13 +61,13 @@ def main(data, out, workers):
         Path(name).name: {"weights": [int(name == other) for other in workers]} for name in workers
     }
     with Ensemble(workers=workers, chat="off") as ensemble:
-        rules = alone | RULES | fitted(ensemble, texts[::2], out / "fit-text")
+        rules = alone | chosen | fitted(ensemble, texts[:: 2 * step], out / "fit-text")
         for name, rule in rules.items():
-            ensemble.score(texts[1::2], out=out / "text" / name, **rule)
-        rules = alone | RULES | fitted(ensemble, rows[:40], out / "fit-task", **task)
+            ensemble.score(texts[1 :: 2 * step], out=out / "text" / name, **rule)
+        rules = alone | chosen | fitted(ensemble, rows[:40:step], out / "fit-task", **task)
         greedy = {"temperature": 0, "min_p": 0.1, "stop": "\n", "max_new_tokens": 80, "seed": 0}
         for name, rule in rules.items():
-            ensemble.generate(rows[100:], out=out / "task" / name, **task, **greedy, **rule)
+            ensemble.generate(rows[100::step], out=out / "task" / name, **task, **greedy, **rule)
     for kind, table_of, column, sign in [
         ("text", report.likelihood_table, "bits/byte", -1),
         ("task", lambda runs: report.quality_table(runs, ["chrf"]), "score", 1),
@@ -74,4 +77,4 @@ def main(data, out, workers):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:3]), SETS[(sys.argv[3:] or ["one"])[0]])
+    main(*sys.argv[1:])

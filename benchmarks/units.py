@@ -99,12 +99,13 @@ def traffic(out):
 
 
 def against_tokens(data):
-    for name in ("wmt14", "gsm8k"):
-        for prompts, batch_size in [(4, "1"), (32, "32")]:
-            flags = [*workload(data, name, prompts), "--batch-size", batch_size]
-            ours = {"bytes": lambda f=flags: speed_of(traffic(run_ours([*f, "--unit", "byte"])))}
-            tokens = {"tokens": lambda flags=flags: speed_of(run_ours(flags))}
-            contest(ONCE, f"{name}, batch of {batch_size}", ours, tokens)
+    for prompts, batch_size in [(4, "1"), (32, "32")]:
+        flags = [*workload(data, "wmt14", prompts), "--batch-size", batch_size]
+        ours = {
+            "bytes": lambda flags=flags: speed_of(traffic(run_ours([*flags, "--unit", "byte"])))
+        }
+        tokens = {"tokens": lambda flags=flags: speed_of(run_ours(flags))}
+        contest(ONCE, f"WMT14, batch of {batch_size}", ours, tokens)
 
 
 def families(data):

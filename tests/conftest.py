@@ -7,6 +7,7 @@ import pytest
 
 from specfed_mpi.system.launch import prepare_environment
 
+os.environ.setdefault("GOMP_SPINCOUNT", "300")  # two tests share the cores
 prepare_environment()
 # Jobs take a GPU where there is one, and most tests compare with a CPU's float32.
 if any(argument.split()[:1] == ["gpu"] for argument in sys.argv):
@@ -48,6 +49,11 @@ def pytest_configure(config):
             choose_device("cuda")
         except InputError as error:
             raise pytest.UsageError(f"The GPU tests cannot run. {error}") from None
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither process ends up alone with one."""
+    items.sort(key=lambda item: item.path.stem not in ("test_command", "test_slurm", "test_exact"))
 
 
 @pytest.fixture(scope="session")

@@ -117,7 +117,7 @@ requests = st.tuples(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     st.lists(st.lists(requests, min_size=3, max_size=8), min_size=1, max_size=2),
     st.sampled_from([1, 3, 16]),

@@ -98,9 +98,8 @@ class Deployment:
     def _share_out(self) -> None:
         # The draft's own prompt can be longer than the workers', so twice is a sequence's most.
         context = 2 * max(card.context for card in self.cards.values())
-        self.resources = share_out(
-            self.settings, self.machines, self._footprints, context, self.unit.row_width
-        )
+        sizes = context, self.unit.row_width, self.unit.name == "byte"
+        self.resources = share_out(self.settings, self.machines, self._footprints, *sizes)
 
     def _load_weights(self) -> None:
         """Only a loaded model shows what its cache takes, so memory is shared out again."""

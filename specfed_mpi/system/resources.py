@@ -19,6 +19,7 @@ _CACHE_SHARE = 0.7  # of the memory that the weights leave
 # to roll back without running rows again.
 _FORCED_STATES, _LEAST_STATES = 2, 5
 _TOY_BYTES = 2**24  # of weights
+_LARGEST_SHARE = 0.55  # of the weights of workers that split their cores
 _CHUNK_COPIES = 5  # that filters and noise make of the logits
 _DISTRIBUTION_BYTES = 2**29  # on the server, under the paper's protocols
 _THREAD_ADDRESSES = 2**27  # stacks and allocator arenas, in torch's pool and in numba's
@@ -132,6 +133,18 @@ def _most_states(room: _Room) -> int:
     return room.size // (2 if room.token_bytes else 1) // room.state_bytes
 
 
+def _side_by_side(
+    group: list[int], footprints: "list[Footprint | None]", threads: list[int]
+) -> list[list[int]]:
+    """Reading bytes is much Python, so workers of a like size split their cores. Sets `threads`."""
+    sizes = {worker: own.weight_bytes for worker in group if (own := footprints[worker + 1])}
+    if max(sizes.values()) > _LARGEST_SHARE * (total := sum(sizes.values())):
+        return [group]
+    for worker, size in sizes.items():
+        threads[worker + 1] = max(round(threads[worker + 1] * size / total), 1)
+    return [[worker] for worker in group]
+
+
 def _batch_size(settings: Settings, threads: list[int], has_gpu: bool, are_toys: bool) -> int:
     if settings.batch_size != "auto":
         return settings.batch_size
@@ -147,6 +160,7 @@ def share_out(
     footprints: "list[Footprint | None]",
     context: int,
     vocabulary_size: int = 0,
+    on_bytes: bool = False,
 ) -> Resources:
     threads = [settings.threads or _threads(machine, machines) for machine in machines]
     turns = _turns(machines, footprints)
@@ -154,6 +168,8 @@ def share_out(
     if are_toys and not settings.threads:  # their passes are mostly Python, which needs no turns
         threads = [max(count // max(map(len, turns)), 1) for count in threads]
         turns = [[worker] for group in turns for worker in group]
+    elif on_bytes and not settings.threads:
+        turns = [part for group in turns for part in _side_by_side(group, footprints, threads)]
     batch_size = _batch_size(settings, threads, any(f and f.gpu for f in footprints), are_toys)
     sequence_bytes = (settings.longest_draft + 1) * 4 * vocabulary_size  # of a round's logits
     if settings.is_scoring:

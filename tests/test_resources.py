@@ -41,6 +41,17 @@ def test_workers_take_turns_only_on_shared_cores(machines, turns, threads):
     assert (resources.turns, resources.threads) == (turns, threads)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "turns", "threads"),
+    [([1, 1, 2], [[0], [1], [2]], [2, 2, 4]), ([1, 1, 6], [[0, 1, 2]], [8, 8, 8])],
+)
+def test_on_bytes_workers_of_a_like_size_split_their_cores(sizes, turns, threads):
+    models = [None, *(Footprint("", "float32", size * GB, None, 0) for size in sizes)]
+    settings = Settings(workers=list("abc"))
+    resources = share_out(settings, [machine(range(8))] * 4, models, 1000, on_bytes=True)
+    assert (resources.turns, resources.threads[1:]) == (turns, threads)
+
+
 def test_a_control_group_limits_the_cache_and_the_models():
     cache_bytes = share(*[machine([0], limit=20 * GB)] * 3).blocks * BLOCK * 2 * 10**6
     assert 4 * GB < cache_bytes < (20 - 3 - 8) * GB

@@ -9,6 +9,7 @@ from specfed_mpi.models.spelling import END, Speller
 SLACK = 8  # tokens that a context may have beyond the tokenizer's own, or that a byte may add
 _RECOUNT_BYTES, _RECOUNT_SHARE = 32, 8  # between counts: this many, or an eighth of the text
 _BYTES_PER_TOKEN = 4
+LONGEST_PATH = 200  # guessed bytes, as a worker's cover counts their positions in one byte
 
 
 class ByteSequence(Sequence):
@@ -29,7 +30,7 @@ class ByteSequence(Sequence):
     @property
     def reach(self) -> int:
         left = self.request.max_new_tokens + 1 - self.counted
-        return min(super().reach, left * _BYTES_PER_TOKEN)
+        return min(super().reach, left * _BYTES_PER_TOKEN, LONGEST_PATH)
 
     def _may_merge(self, speller: Speller, offsets: list[tuple[int, int]]) -> bool:
         """Whether the text ends inside a longer token than one of these, as " Pari" does."""

@@ -10,6 +10,7 @@ from specfed_mpi.drafting.costs import Cost, Forecast
 from specfed_mpi.drafting.guesser import Guesser
 from specfed_mpi.drafting.policy import AdaptivePolicy, FixedPolicy, Policy
 from specfed_mpi.drafting.sources import DraftModel
+from specfed_mpi.engine.byte_sequence import LONGEST_PATH
 from specfed_mpi.engine.engine import Engine
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.intake import Intake, Own
@@ -30,7 +31,7 @@ from specfed_mpi.transport.wire import Wire
 from specfed_mpi.worker.opening import Opening
 from specfed_mpi.worker.scorer import Assignment, warm_up
 
-_WAY_BYTES, _LONGEST_PATH = 16, 200  # a worker's cover counts a path's positions in one byte
+_WAY_BYTES = 16
 
 
 class Deployment:
@@ -158,7 +159,7 @@ class Deployment:
             policy = FixedPolicy(guesser, forecast, settings.gamma, bool(settings.audit_k))
         # On bytes, the workers' own ways are guessed along even where nothing is drafted.
         extra = self.unit.symbols_per_token
-        longest = min(settings.longest_draft * extra + _WAY_BYTES * (extra > 1), _LONGEST_PATH)
+        longest = min(settings.longest_draft * extra + _WAY_BYTES * (extra > 1), LONGEST_PATH)
         # Batches in flight need no more memory for logits, as only one is computed at a time.
         can_grow = settings.batch_size == "auto" and settings.is_exact and not resources.states
         sizes = resources.batch_size, resources.blocks, longest, MOST_ROUNDS if can_grow else 1

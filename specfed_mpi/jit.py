@@ -1,19 +1,17 @@
-"""How numba kernels are compiled.
-
-Give each cached kernel one signature only: where files cannot be locked, ranks compile at the same
-moment, and numba's cache can mix up two signatures that are saved at once.
-"""
+"""How numba kernels are compiled, and kept for later jobs."""
 
 import fcntl
 import gc
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core.caching import FunctionCache
+import xxhash
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,7 +27,23 @@ _AUTOMATIC = (
     "stencil",
     "fusion",
 )
+_KERNEL_SOURCES = (
+    "jit.py",
+    "models/cpu/*.py",
+    "models/attention.py",
+    "models/cache.py",
+    "models/spelling.py",
+    "protocols/noise.py",
+)
 _LONGEST_WAIT = 30  # seconds, for a rank that may have been stopped while it held a lock
+
+
+@cache
+def _source_stamp() -> str:
+    """numba watches only a kernel's own file, though code from others is compiled into it."""
+    package = Path(__file__).parent
+    paths = (path for pattern in _KERNEL_SOURCES for path in package.glob(pattern))
+    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sorted(paths)))
 
 
 class _SharedCache(FunctionCache):  # type: ignore[misc]
@@ -42,9 +56,19 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
         super().__init__(function)
         self._held = held  # takes the lock, until the kernel is compiled and saved
 
-    def _lock(self) -> None:
+    def _turn_to(self, signature: Any) -> str:
+        """Each signature has its own files: numba can mix up two that are saved at once."""
+        digest = xxhash.xxh32_hexdigest(str(signature).encode())
+        name, own_stamp = (
+            f"{self._impl.filename_base}.{digest}",
+            self._impl.locator.get_source_stamp(),
+        )
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, (own_stamp, _source_stamp()))
+        return name
+
+    def _lock(self, name: str) -> None:
         """The system frees the lock if its holder dies."""
-        path = Path(self.cache_path, f"{self._impl.filename_base}.lock")
+        path = Path(self.cache_path, f"{name}.lock")
         file, deadline = self._held.enter_context(path.open("a")), time.monotonic() + _LONGEST_WAIT
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):
@@ -52,9 +76,10 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
             time.sleep(0.02)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        name = self._turn_to(signature)
         if (compiled := super().load_overload(signature, context)) is None:
             with suppress(OSError):
-                self._lock()
+                self._lock(name)
             compiled = super().load_overload(signature, context)
         return compiled
 

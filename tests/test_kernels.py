@@ -45,6 +45,59 @@ def test_float_products(rows, width, columns, dtype):
     check_product(matrix, inputs, inputs.double() @ weight.double().T + bias)
 
 
+def with_strays(columns, width):
+    """Columns of very different sizes, one of zeros, and a few weights far below their column's."""
+    weight = torch.randn(columns, width) * 2.0 ** torch.randint(-40, 40, (columns, 1))
+    places = torch.randint(weight.numel(), (weight.numel() // 1000,))
+    factors = torch.tensor([0, 2.0**-15, 2.0**-17, 2.0**-60])
+    weight.view(-1)[places] *= factors[torch.randint(4, places.shape)]
+    weight[torch.randint(columns, ())] = 0
+    return weight.bfloat16()
+
+
+@given(st.integers(0, 40), st.integers(8, 40), st.integers(64, 100))
+def test_twelve_bits_lose_nothing(rows, groups, columns):
+    torch.manual_seed(rows)
+    weight, inputs = with_strays(columns, 8 * groups), torch.randn(rows, 8 * groups)
+    matrix = PackedMatrix(list(weight.split(32)), None, Packing(squeeze=True))
+    assert matrix.panels.nbytes <= (columns + 31) * (12 * groups + 4)
+    ids = np.random.default_rng(rows).permutation(columns)
+    assert torch.equal(matrix.weight_rows(ids), weight[ids].float())
+    sizes = weight.float().abs().amax(1).numpy()
+    # These products are the weights themselves, so a stray that was left out shows.
+    assert (
+        np.abs(matrix(np.eye(8 * groups, dtype=np.float32)) - weight.float().T.numpy())
+        <= sizes * 2.0**-37
+    ).all()
+    together = matrix(inputs.numpy())
+    assert (np.abs(together - (inputs.double() @ weight.double().T).numpy()) <= 1e-4 * sizes).all()
+    for row, own in zip(inputs.numpy(), together, strict=True):
+        np.testing.assert_array_equal(matrix(row[None])[0], own)
+
+
+@pytest.mark.parametrize("kind", ["pruned", "subnormal", "tiny"])
+def test_weights_that_twelve_bits_do_not_suit(kind):
+    torch.manual_seed(0)
+    weight = torch.randn(64, 256)
+    if kind == "pruned":
+        weight[:, ::2] = 0
+    else:
+        weight[3] *= 2.0 ** (-130 if kind == "subnormal" else -118)
+    weight = weight.bfloat16()
+    matrix = PackedMatrix([weight], None, Packing(squeeze=True))
+    assert torch.equal(matrix.weight_rows(np.arange(64)), weight.float())
+    assert (matrix.storage == tile.SQUEEZED) == (kind == "tiny")
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf])
+def test_twelve_bits_do_not_hide_a_damaged_weight(damage):
+    torch.manual_seed(0)
+    weight = torch.randn(1024, 64).bfloat16()
+    weight[5, 7] = damage
+    out = PackedMatrix([weight], None, Packing(squeeze=True))(np.ones((1, 64), np.float32))
+    assert np.flatnonzero(~np.isfinite(out)).tolist() == [5]
+
+
 @pytest.mark.skipif(not tile.CAN_MULTIPLY_PAIRS, reason="no bfloat16 instructions")
 @given(*SHAPES)
 def test_bfloat16_products_round_only_their_inputs(rows, width, columns):
@@ -157,6 +210,17 @@ def test_waiting_for_the_rank_that_compiles(tmp_path, monkeypatch, double, fate)
         assert double(21) == 42
         assert waits
         assert bool(double.stats.cache_hits) == (fate == "finishes")
+
+
+def test_a_kernel_is_compiled_again_when_another_source_changes(monkeypatch, double):
+    def hits():
+        kernel = importlib.reload(sys.modules["doubling"]).double
+        assert (kernel(21), kernel(0.25)) == (42, 0.5)
+        return len(kernel.stats.cache_hits)
+
+    assert (hits(), hits()) == (0, 2)
+    monkeypatch.setattr(jit, "_source_stamp", lambda: "another")
+    assert hits() == 0
 
 
 def test_a_file_system_without_locks(monkeypatch, double):

@@ -154,7 +154,9 @@ class LocalModel:
         transformer = Transformer(model, self.device)
         rounds = quantise or is_quantised or arithmetic != "float32"
         proof = Proof(transformer, card.tokenizer, card.head_size, rounds)
-        ways = routes.Routes(transformer, mode, card.context, is_quantised, on_layer)
+        ways = routes.Routes(
+            transformer, mode, card.context, is_quantised, on_layer, arithmetic == "int8"
+        )
         return routes.first_proved(ways, proof, failures)
 
     def runner(self, view: ModelView, blocks: int, states: int) -> Runner:

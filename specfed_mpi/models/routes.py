@@ -37,6 +37,7 @@ class Routes:
     context: int
     is_quantised: bool  # its layers are a quantisation library's
     on_layer: Callable[[], None]
+    rounds_cache: bool = False
 
     @cached_property
     def _llama(self) -> llama.LlamaWeights:
@@ -45,7 +46,7 @@ class Routes:
 
     def _fast_pages(self, blocks: int, rows: int) -> Any:
         if self.mode == "packed":
-            return CpuPages(blocks)
+            return CpuPages(blocks, self.rounds_cache)
         # Triton comes only with PyTorch's CUDA build.
         from specfed_mpi.models.gpu.pages import FusedPages
 

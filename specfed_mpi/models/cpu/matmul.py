@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from specfed_mpi.jit import kernel, parallel_range
-from specfed_mpi.models.cpu import int8, tile
+from specfed_mpi.models.cpu import int8, squeezed, tile
+from specfed_mpi.models.cpu.squeezed import NO_STRAYS
 from specfed_mpi.models.cpu.tile import PANEL, TILE_ROWS, tile_product
 
 Floats = NDArray[np.float32]
@@ -24,11 +26,11 @@ _PIECE_WORDS = 2**26
 _LEAD = 1024  # words by which a lone tile prefetches ahead of itself
 
 
-def aligned_empty(*shape: int) -> Floats:
+def aligned_empty(*shape: int, dtype: Any = np.float32) -> NDArray[Any]:
     """Untouched memory that starts on a cache line, so that no vector load straddles two."""
     count = math.prod(shape)
-    memory = np.empty(count + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
+    memory = np.empty(count + 32, dtype)
+    start = -memory.ctypes.data % 64 // memory.itemsize
     return memory[start : start + count].reshape(shape)
 
 
@@ -57,13 +59,19 @@ def _interleave(rows: Floats, target: Floats) -> None:
 
 
 @cache
-def _multiplier(storage: int) -> Callable[[Floats, NDArray[np.int32], int, Floats, bool], None]:
+def _multiplier(storage: int) -> Callable[..., None]:
     """A kernel for each storage, so that only those in use are compiled."""
-    is_int8 = storage == tile.INT8
+    is_int8, is_squeezed = storage == tile.INT8, storage == tile.SQUEEZED
 
     @kernel(parallel=True, variant=storage)
     def multiply(
-        inputs: Floats, panels: NDArray[np.int32], steps: int, out: Floats, accumulate: bool
+        inputs: Floats,
+        panels: NDArray[np.int32],
+        steps: int,
+        out: Floats,
+        accumulate: bool,
+        stray_starts: NDArray[np.int64],
+        stray_entries: NDArray[np.int32],
     ) -> None:
         rows, width = inputs.shape
         tiles = -(-rows // TILE_ROWS)
@@ -78,7 +86,7 @@ def _multiplier(storage: int) -> Callable[[Floats, NDArray[np.int32], int, Float
             else:
                 _interleave(inputs[first:end], laid[index])
         for panel in parallel_range(len(panels)):
-            start = np.int64(panel) * panel_size
+            start, column = np.int64(panel) * panel_size, np.int64(panel) * PANEL
             for index in range(tiles):
                 first, end = index * rows // tiles, (index + 1) * rows // tiles
                 # Each tile fetches its share of the next panel, to hide memory behind arithmetic.
@@ -89,10 +97,16 @@ def _multiplier(storage: int) -> Callable[[Floats, NDArray[np.int32], int, Float
                     steps,
                     (laid, index * words * TILE_ROWS, 1, TILE_ROWS),
                     (panels, start),
-                    (out, first * out.shape[1] + np.int64(panel) * PANEL, out.shape[1]),
+                    (out, first * out.shape[1] + column, out.shape[1]),
                     accumulate,
                     (panels, ahead, -(-PANEL // tiles)),
                 )
+                if is_squeezed:
+                    for at in range(stray_starts[column], stray_starts[column + PANEL]):
+                        own, source = stray_entries[at, 0], stray_entries[at, 1]
+                        lack = squeezed.lack_of(panels, own, stray_entries[at, 2])
+                        for row in range(end - first):
+                            out[first + row, own] += laid[index, source, row] * lack
 
     return multiply
 
@@ -100,8 +114,10 @@ def _multiplier(storage: int) -> Callable[[Floats, NDArray[np.int32], int, Float
 class Packing:
     """How one model's matrices are stored, and the memory that they share."""
 
-    def __init__(self, quantise: bool = False, round_inputs: bool = False) -> None:
-        self.quantise, self._round_inputs = quantise, round_inputs
+    def __init__(
+        self, quantise: bool = False, round_inputs: bool = False, squeeze: bool = squeezed.PAYS
+    ) -> None:
+        self.quantise, self._round_inputs, self.squeeze = quantise, round_inputs, squeeze
         self._spare = aligned_empty(0)
 
     def storage(self, dtype: torch.dtype) -> int:
@@ -129,8 +145,7 @@ class PackedMatrix:
         self.dtype = weights[0].dtype
         if self.dtype == torch.float16 and not tile.CAN_WIDEN_FLOAT16:
             self.dtype = torch.float32
-        self.storage = packing.storage(self.dtype)
-        self._multiply = _multiplier(self.storage)
+        self.storage, self._strays = packing.storage(self.dtype), NO_STRAYS
         per_step = int8.BLOCK if packing.quantise else 4 // self.dtype.itemsize
         self.padding = -self.width % per_step
         self.steps = (self.width + self.padding) // per_step
@@ -138,17 +153,29 @@ class PackedMatrix:
             margins = (0, self.padding, 0, -self.columns % PANEL)
             weights = [functional.pad(torch.cat(weights), margins)]
         panel_rows = self.steps * (int8.PANEL_ROWS if packing.quantise else 1)
+        if self.storage == tile.BFLOAT16 and packing.squeeze:
+            weights = [weight.contiguous() for weight in weights]
+            if strays := squeezed.find_strays(weights):
+                self.storage, self._strays = tile.SQUEEZED, strays
+                self.steps = weights[0].shape[1] // squeezed.GROUP
+                panel_rows = 1 + 3 * self.steps
+        self._multiply = _multiplier(self.storage)
         self.panels = packing.panels(-(-self.columns // PANEL), panel_rows)
         start = 0
         for weight in weights:
             # Small parts are still in the processor's cache after they are widened.
             for part in weight.detach().split(256 if packing.quantise else len(weight)):
-                panels = self.panels[start : start + len(part) // PANEL]
-                if packing.quantise:
-                    int8.pack(part.float().contiguous().numpy(), panels)
-                else:
-                    _pack(part.to(self.dtype).contiguous().view(torch.int32).numpy(), panels)
-                start += len(panels)
+                self._fill(start, part)
+                start += len(part)
+
+    def _fill(self, column: int, part: torch.Tensor) -> None:
+        panels = self.panels[column // PANEL : (column + len(part)) // PANEL]
+        if self.storage == tile.INT8:
+            int8.pack(part.float().contiguous().numpy(), panels)
+        elif self.storage == tile.SQUEEZED:
+            squeezed.pack(squeezed.halves(part), panels, column, *self._strays)
+        else:
+            _pack(part.to(self.dtype).contiguous().view(torch.int32).numpy(), panels)
 
     def __call__(self, inputs: Floats) -> Floats:
         """[rows, width] -> [rows, columns]"""
@@ -168,7 +195,7 @@ class PackedMatrix:
         inputs = np.ascontiguousarray(inputs)
         if self.storage == tile.BFLOAT16_PAIRS:
             inputs = torch.from_numpy(inputs).bfloat16().view(torch.int16).numpy().view(np.float32)
-        self._multiply(inputs, self.panels, self.steps, out, accumulate)
+        self._multiply(inputs, self.panels, self.steps, out, accumulate, *self._strays)
         if self.bias is not None:
             out[:, : self.columns] += self.bias
 
@@ -177,6 +204,8 @@ class PackedMatrix:
         words = torch.from_numpy(np.ascontiguousarray(self.panels[ids // PANEL, :, ids % PANEL]))
         if self.storage == tile.INT8:
             rows = int8.unpack_rows(words)
+        elif self.storage == tile.SQUEEZED:
+            rows = squeezed.unpack_rows(words, ids, self._strays)
         else:
             rows = words.view(self.dtype).float()
         return rows[:, : self.width].contiguous()

@@ -4,10 +4,13 @@ Keys and values are stored as panels, so both of attention's products use the ma
 """
 
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.extending import intrinsic
 
 from specfed_mpi.jit import helper, kernel, parallel_range
 from specfed_mpi.models.attention import Layer, first_visible
@@ -15,10 +18,22 @@ from specfed_mpi.models.batch import Batch, Indices, Inputs
 from specfed_mpi.models.cache import BLOCK
 from specfed_mpi.models.cpu.elementwise import exp, total
 from specfed_mpi.models.cpu.matmul import Floats, aligned_empty
-from specfed_mpi.models.cpu.tile import FLOAT32, PANEL, TILE_ROWS, tile_product
+from specfed_mpi.models.cpu.tile import AS_TYPED, CAN_WIDEN_FLOAT16, PANEL, TILE_ROWS, tile_product
 
 # The scaling, the window, the chunk and the soft cap.
 Options = tuple[float, int, int, float]
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _as_stored(typing_context: Any, store: Any, value: Any) -> Any:
+    """numba has no float16, so such a store holds their bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if store.dtype == value:
+            return values[1]
+        return builder.bitcast(builder.fptrunc(values[1], ir.HalfType()), ir.IntType(16))
+
+    return store.dtype(store, value), generate
 
 
 @kernel(parallel=True)
@@ -39,12 +54,12 @@ def _store(
             key = states[row, first_key : first_key + key_width]
             value = states[row, first_value : first_value + value_width]
             for index in range(key_width):
-                panel[index, lane] = key[index]
+                panel[index, lane] = _as_stored(keys, key[index])
             for part in range(values.shape[2]):
                 source = value[part * PANEL : (part + 1) * PANEL]
                 target = values[block, head, part, offset]
                 for index in range(len(source)):
-                    target[index] = source[index]
+                    target[index] = _as_stored(values, source[index])
         for copy in range(len(copies)):
             old, new, tokens = copies[copy]
             for part in range(-(-tokens // PANEL)):
@@ -125,7 +140,7 @@ def _attend_tile(
         for head in range(run):
             ahead, offset = page + head + 1 if head + 1 < run else next_page, at % BLOCK * dimension
             tile_product(
-                FLOAT32,
+                AS_TYPED,
                 count,
                 dimension,
                 (queries, head * count * dimension, dimension, 1),
@@ -151,7 +166,7 @@ def _attend_tile(
             ahead = page + head + 1 if head + 1 < run else next_page
             for part in range(parts):
                 tile_product(
-                    FLOAT32,
+                    AS_TYPED,
                     count,
                     min(BLOCK, end - at),
                     (scores, head * count * span + at, span, 1),
@@ -236,7 +251,9 @@ def _no_sinks(heads: int) -> Floats:
 
 
 class CpuPages:
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, rounds: bool = False) -> None:
+        """rounds: keys and values may be kept in float16."""
+        self._dtype = np.uint16 if rounds and CAN_WIDEN_FLOAT16 else np.float32
         self._blocks, self._stores = blocks, dict[int, tuple[Floats, Floats]]()
 
     @property
@@ -253,8 +270,10 @@ class CpuPages:
         if layer.store not in self._stores:
             pages = self._blocks, layer.key_heads
             self._stores[layer.store] = (
-                aligned_empty(*pages, BLOCK // PANEL, layer.key_width, PANEL),
-                aligned_empty(*pages, -(-layer.value_width // PANEL), BLOCK, PANEL),
+                aligned_empty(*pages, BLOCK // PANEL, layer.key_width, PANEL, dtype=self._dtype),
+                aligned_empty(
+                    *pages, -(-layer.value_width // PANEL), BLOCK, PANEL, dtype=self._dtype
+                ),
             )
         (keys, values), (segments, table) = self._stores[layer.store], self._places
         if layer.writes:

@@ -12,13 +12,16 @@ from numba.extending import intrinsic
 
 from specfed_mpi.models.cpu import vectors
 from specfed_mpi.models.cpu.int8 import Int8Tile
-from specfed_mpi.models.cpu.vectors import FLOAT, FLOATS, INDEX, LANES, WORDS, Tile, filled, unpack
+from specfed_mpi.models.cpu.squeezed import SqueezedTile
+from specfed_mpi.models.cpu.vectors import FLOATS, INDEX, LANES, WORDS, Tile, filled, unpack
 
 FEATURES, PANEL, TILE_ROWS = vectors.FEATURES, vectors.PANEL, vectors.TILE_ROWS
 
 # A panel is [steps, PANEL] 32-bit words. A word holds consecutive inputs' weights for one column.
-# BFLOAT16_PAIRS has BFLOAT16's panels, but the inputs come in such words too. INT8: see int8.py.
-FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8 = range(5)
+# BFLOAT16_PAIRS has BFLOAT16's panels, but the inputs come in such words too.
+# INT8 and SQUEEZED have modules of their own.
+# AS_TYPED has no words: its panels are float32, or float16 in an array of uint16.
+FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8, SQUEEZED, AS_TYPED = range(7)
 CAN_MULTIPLY_PAIRS = {"+avx512f", "+avx512bf16"} <= set(FEATURES)
 CAN_WIDEN_FLOAT16 = "+f16c" in FEATURES or platform.machine() in ("aarch64", "arm64")
 
@@ -40,7 +43,7 @@ class _FloatTile(Tile):
             return build.fpext(build.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
         return build.bitcast(words, FLOATS)
 
-    def _add_product(self, value: Any, weight: Any, total: Any) -> Any:
+    def add_product(self, value: Any, weight: Any, total: Any) -> Any:
         if self.storage == BFLOAT16_PAIRS:
             pairs = (self.builder.bitcast(each, WORDS) for each in (value, weight))
             return self.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
@@ -52,11 +55,15 @@ class _FloatTile(Tile):
         for part in range(parts):
             weights = [self._widen(word, part) for word in words]
             column = build.add(build.mul(index, INDEX(parts)), INDEX(part))
-            inputs = self.at(self.left, column, self.input_stride)
-            for row, totals in enumerate(sums):
-                value = self.splat(self.load(self.at(inputs, row, self.row_stride), FLOAT))
-                for total, weight in zip(totals, weights, strict=True):
-                    build.store(self._add_product(value, weight, build.load(total)), total)
+            self.add_products(column, weights, sums)
+
+
+class _HalfTile(Tile):
+    """A step is an input, whose weights are a row of float16 numbers."""
+
+    def step(self, index: Any, sums: list[list[Any]]) -> None:
+        halves = self.panel_row(index, ir.VectorType(ir.HalfType(), LANES))
+        self.add_products(index, [self.builder.fpext(half, FLOATS) for half in halves], sums)
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
@@ -73,7 +80,7 @@ def tile_product(
 ) -> Any:
     """out[rows, PANEL] (+)= left[rows, steps * weights per step] @ panel, for rows <= TILE_ROWS.
 
-    `storage` is a constant. Offsets and strides count 32-bit elements:
+    `storage` is a constant. Offsets and strides count each array's own elements:
     left = (array, offset, row stride, input stride); panel = (array, offset);
     out = (array, offset, row stride); ahead = (array, offset, stride), prefetched meanwhile.
     """
@@ -83,7 +90,10 @@ def tile_product(
         for kind, value in zip(signature.args[3:], values[3:], strict=True):
             arguments += [value] if kind == types.boolean else unpack(context, builder, kind, value)
         chosen = storage.literal_value
-        tile = (Int8Tile if chosen == INT8 else _FloatTile)(builder, chosen, arguments)
+        kinds: dict[int, type[Tile]] = {INT8: Int8Tile, SQUEEZED: SqueezedTile}
+        if panel[0].dtype == types.uint16:
+            kinds[AS_TYPED] = _HalfTile
+        tile = kinds.get(chosen, _FloatTile)(builder, chosen, arguments)
         done = builder.append_basic_block("done")
         switch = builder.switch(values[1], done)
         for count in range(1, TILE_ROWS + 1):

@@ -77,15 +77,32 @@ class Tile(Emitter):
             [cgutils.alloca_once_value(self.builder, zero) for _ in HALVES] for _ in range(rows)
         ]
 
-    def panel_row(self, index: Any, kind: Any = WORDS) -> list[Any]:
+    def prefetch(self, index: Any) -> None:
         for start in range(0, PANEL, 16):  # 16 words to a cache line
             line = self.at(self.ahead, index, self.ahead_stride, start)
             line = self.builder.bitcast(line, cgutils.voidptr_t)
             self.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(2), WORD(1))
+
+    def panel_row(self, index: Any, kind: Any = WORDS) -> list[Any]:
+        self.prefetch(index)
         return [self.load(self.at(self.panel, index, PANEL, start), kind) for start in HALVES]
+
+    def add_product(self, value: Any, weight: Any, total: Any) -> Any:
+        return self.multiply_add(value, weight, total)
+
+    def add_products(self, column: Any, weights: list[Any], sums: list[list[Any]]) -> None:
+        """Each row's input in this column, times its weights."""
+        build, inputs = self.builder, self.at(self.left, column, self.input_stride)
+        for row, totals in enumerate(sums):
+            value = self.splat(self.load(self.at(inputs, row, self.row_stride), FLOAT))
+            for total, weight in zip(totals, weights, strict=True):
+                build.store(self.add_product(value, weight, build.load(total)), total)
 
     def step(self, index: Any, sums: list[list[Any]]) -> None:
         raise NotImplementedError
+
+    def finished(self, total: Any, start: int) -> Any:
+        return total
 
     def emit(self, rows: int) -> None:
         build, sums = self.builder, self.variables(FLOATS, rows)
@@ -95,4 +112,4 @@ class Tile(Emitter):
             for total, start in zip(sums[row], HALVES, strict=True):
                 target = self.at(self.out, row, self.out_stride, start)
                 earlier = build.select(self.accumulate, self.load(target, FLOATS), FLOATS(None))
-                self.store(build.fadd(earlier, build.load(total)), target)
+                self.store(build.fadd(earlier, self.finished(build.load(total), start)), target)

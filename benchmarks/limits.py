@@ -14,10 +14,11 @@ from common import LARGE
 
 from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
-from specfed_mpi.models.loading import LocalModel, use_threads
+from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
 from specfed_mpi.system.machine import this_machine
+from specfed_mpi.system.threads import use_threads
 
 
 def seconds(function, *arguments, pick=min):

@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
     stop = StopSignal()
     stop.install()
     prepare_environment()
-    gc.set_threshold(100_000)  # at the default, collections take a sixth of torch's import
+    gc.set_threshold(100_000)  # libraries go on importing as they are used
     # Imports are late so that signals are handled from the start, and --help needs no MPI or torch.
     from specfed_mpi.command_line import build_parser, parse_settings
     from specfed_mpi.settings import Settings

@@ -6,9 +6,10 @@ import random
 import torch
 
 from specfed_mpi.models.choice import Choice
-from specfed_mpi.models.loading import LocalModel, use_threads
+from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.runner import Feed
 from specfed_mpi.models.vocabulary import Vocabulary
+from specfed_mpi.system.threads import use_threads
 
 
 def card_of(name):

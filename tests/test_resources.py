@@ -1,5 +1,7 @@
 """How cores and memory are shared, and what the server learns of costs."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,12 +9,12 @@ import pytest
 
 from specfed_mpi.drafting import sources
 from specfed_mpi.drafting.costs import Cost
+from specfed_mpi.engine.describing import wants_draft
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.cache import BLOCK
-from specfed_mpi.models.loading import Footprint
 from specfed_mpi.settings import Settings
 from specfed_mpi.system.machine import Machine
-from specfed_mpi.system.resources import share_out
+from specfed_mpi.system.resources import Footprint, share_out
 
 GB = 10**9
 
@@ -50,6 +52,37 @@ def test_on_bytes_workers_of_a_like_size_split_their_cores(sizes, turns, threads
     settings = Settings(workers=list("abc"))
     resources = share_out(settings, [machine(range(8))] * 4, models, 1000, on_bytes=True)
     assert (resources.turns, resources.threads[1:]) == (turns, threads)
+
+
+SHORT_OF_CORES = [machine(range(2))] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "machines", "samples", "wanted"),
+    [
+        ({}, SHORT_OF_CORES, 1, False),
+        ({}, SHORT_OF_CORES, 10**6, False),
+        ({"batch_size": 1}, SHORT_OF_CORES, 100, True),
+        ({"max_new_tokens": 2000}, SHORT_OF_CORES, 1, True),
+        ({}, SHORT_OF_CORES, None, True),
+        ({}, [machine(range(8))] * 3, 1, True),
+        ({}, [machine(range(2), host) for host in "abc"], 1, True),
+        ({"gamma": 4}, SHORT_OF_CORES, 1, True),
+        ({"protocol": "dense"}, SHORT_OF_CORES, 1, True),
+        ({"draft": "mine"}, SHORT_OF_CORES, 1, True),
+        ({"draft": "mine", "gamma": 0}, SHORT_OF_CORES, 1, False),
+    ],
+)
+def test_the_default_draft_is_left_out_only_where_it_cannot_pay(options, machines, samples, wanted):
+    settings = Settings(**{"max_new_tokens": 64} | options)
+    assert wants_draft(settings, machines, samples) == wanted
+
+
+def test_a_server_without_a_draft_imports_no_model_code():
+    code = "import sys, specfed_mpi.engine.deployment; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "specfed_mpi.engine.engine" in modules
+    assert "transformers.modeling_utils" not in modules
 
 
 def test_a_control_group_limits_the_cache_and_the_models():

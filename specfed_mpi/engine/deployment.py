@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,7 +10,6 @@ from specfed_mpi.drafting.costs import Cost, Forecast
 from specfed_mpi.drafting.guesser import Guesser
 from specfed_mpi.drafting.policy import AdaptivePolicy, FixedPolicy, Policy
 from specfed_mpi.drafting.sources import DraftModel
-from specfed_mpi.engine.byte_sequence import LONGEST_PATH
 from specfed_mpi.engine.engine import Engine
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.intake import Intake, Own
@@ -20,18 +19,19 @@ from specfed_mpi.engine.scoring import ScoringEngine
 from specfed_mpi.engine.units import TokenUnit, choose_unit
 from specfed_mpi.engine.workers import Workers
 from specfed_mpi.models.card import Card
-from specfed_mpi.models.loading import Footprint, LocalModel, use_threads
 from specfed_mpi.protocols.base import ServerHalf
 from specfed_mpi.protocols.exact import Race
 from specfed_mpi.protocols.paper import Speculation
 from specfed_mpi.settings import MOST_ROUNDS, Settings
 from specfed_mpi.system.machine import Machine, this_machine
-from specfed_mpi.system.resources import share_out
+from specfed_mpi.system.resources import Footprint, share_out
+from specfed_mpi.system.threads import use_threads
 from specfed_mpi.transport.wire import Wire
 from specfed_mpi.worker.opening import Opening
 from specfed_mpi.worker.scorer import Assignment, warm_up
 
-_WAY_BYTES = 16
+if TYPE_CHECKING:  # a server without a draft is spared its imports
+    from specfed_mpi.models.loading import LocalModel
 
 
 class Deployment:
@@ -42,7 +42,7 @@ class Deployment:
         settings: Settings,
         federation: Federation,
         cards: list[Card],
-        draft: LocalModel | None,
+        draft: "LocalModel | None",
         format_version: int | None,
     ) -> None:
         self.settings, self.federation, self.format_version = settings, federation, format_version
@@ -59,9 +59,8 @@ class Deployment:
         else:
             assert isinstance(unit, TokenUnit)
             self._protocol = Speculation(settings, unit.ids, unit.misfits)
-        on_bytes = not isinstance(unit, TokenUnit)
         self._workers = Workers(
-            federation, self._wire, self._protocol.unpack, len(unit.ids), on_bytes
+            federation, self._wire, self._protocol.unpack, len(unit.ids), unit.is_bytes
         )
 
     def intake(self, settings: Settings, date: datetime, imposed: Own | None = None) -> Intake:
@@ -99,7 +98,7 @@ class Deployment:
     def _share_out(self) -> None:
         # The draft's own prompt can be longer than the workers', so twice is a sequence's most.
         context = 2 * max(card.context for card in self.cards.values())
-        sizes = context, self.unit.row_width, self.unit.name == "byte"
+        sizes = context, self.unit.row_width, self.unit.is_bytes
         self.resources = share_out(self.settings, self.machines, self._footprints, *sizes)
 
     def _load_weights(self) -> None:
@@ -146,8 +145,7 @@ class Deployment:
         drafts: list[DraftModel] = []
 
         def start_draft() -> None:
-            if not isinstance(self.unit, TokenUnit):
-                self.unit.prepare()
+            self.unit.prepare()
             if self._draft:
                 drafts.append(self._start_draft(costs.pop(0)))
 
@@ -157,9 +155,7 @@ class Deployment:
         policy: Policy = AdaptivePolicy(guesser, forecast)
         if settings.gamma != "auto":
             policy = FixedPolicy(guesser, forecast, settings.gamma, bool(settings.audit_k))
-        # On bytes, the workers' own ways are guessed along even where nothing is drafted.
-        extra = self.unit.symbols_per_token
-        longest = min(settings.longest_draft * extra + _WAY_BYTES * (extra > 1), LONGEST_PATH)
+        longest = self.unit.longest_path(settings.longest_draft)
         # Batches in flight need no more memory for logits, as only one is computed at a time.
         can_grow = settings.batch_size == "auto" and settings.is_exact and not resources.states
         sizes = resources.batch_size, resources.blocks, longest, MOST_ROUNDS if can_grow else 1

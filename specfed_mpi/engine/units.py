@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from specfed_mpi.engine.byte_sequence import ByteSequence
+from specfed_mpi.engine.byte_sequence import LONGEST_PATH, ByteSequence
 from specfed_mpi.engine.request import DRAFT, Request
 from specfed_mpi.engine.sequence import Sequence, TokenSequence
 from specfed_mpi.errors import InputError
@@ -17,10 +17,11 @@ from specfed_mpi.settings import Settings
 from specfed_mpi.worker.opening import Opening
 
 Cards = dict[int, Card]  # by worker, then the draft's
+_WAY_BYTES = 16
 
 
 class TokenUnit:
-    name = "token"
+    name, is_bytes = "token", False
     symbols_per_token = 1
     rows_per_symbol = reach_share = 1.0
     ngram_lengths = (1, 2, 3, 4, 5)
@@ -45,6 +46,12 @@ class TokenUnit:
             return Opening(self._vocabulary.worker_view(model), blocks, states)
         return Opening(self._draft_view, blocks, states, None, self.translate, self.misfits)
 
+    def prepare(self) -> None:
+        """Tokens need no tables."""
+
+    def longest_path(self, draft_tokens: int) -> int:
+        return draft_tokens
+
     def sequence(self, request: Request, sample: int) -> Sequence:
         text = TextStream(self.decoder, request.stops, request.terms.healed)
         return TokenSequence(request, sample, self._vocabulary.end_tokens, text)
@@ -54,7 +61,7 @@ class TokenUnit:
 
 
 class ByteUnit:
-    name = "byte"
+    name, is_bytes = "byte", True
     symbols_per_token = 4
     rows_per_symbol = 0.65
     reach_share = 0.3  # of --reach: a token takes several answers, and most bytes are clear
@@ -84,6 +91,10 @@ class ByteUnit:
     def prepare(self) -> None:
         for speller in self._workers:
             speller.prepare()
+
+    def longest_path(self, draft_tokens: int) -> int:
+        """The workers' own ways are guessed along even where nothing is drafted."""
+        return min(draft_tokens * self.symbols_per_token + _WAY_BYTES, LONGEST_PATH)
 
     def sequence(self, request: Request, sample: int) -> Sequence:
         return ByteSequence(request, sample, self._workers)

@@ -53,7 +53,7 @@ def run_job(settings: Settings, link: Link, stop: StopSignal) -> None:
     out = Path(settings.out).expanduser() if settings.out else folders.new_folder()
     job = Job(settings, selection, out, Console(), psutil.Process().create_time())
     try:
-        job.run(lambda: describe(settings, Federation(link, stop), choices))
+        job.run(lambda: describe(settings, Federation(link, stop), choices, selection.samples))
     except Stopped:
         raise Stopped(
             "Stopped by a signal. Finished generations are saved. "

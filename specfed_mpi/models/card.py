@@ -10,7 +10,6 @@ from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.checkpoint import adapter_head_size
 from specfed_mpi.models.files import ModelFiles, reading
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -91,15 +90,15 @@ def _load_tokenizer(model: str, files: ModelFiles) -> tuple[Any, tuple[str, ...]
 
 
 def describe(
-    model: str, files: ModelFiles, config: Any, allow_pickle: bool, format_version: int | None
+    model: str, files: ModelFiles, config: Any, head_size: int | None, format_version: int | None
 ) -> Card:
-    """format_version: of the run that is being resumed."""
+    """head_size: where it is not the configuration's. format_version: of a run being resumed."""
     with reading(model, "configuration"):
         config = config.get_text_config(decoder=True)
         path = files.holder_of("generation_config.json") / "generation_config.json"
         generation_config = json.loads(path.read_bytes()) if path.exists() else {}
         ends = _stated_end_tokens(generation_config, config)
-        head_size = (files.base and adapter_head_size(files, allow_pickle)) or config.vocab_size
+        head_size = head_size or config.vocab_size
     with reading(model, "tokenizer"):
         tokenizer, warnings = _load_tokenizer(model, files)
     context = _stated_context(config)

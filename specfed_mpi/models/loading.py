@@ -2,9 +2,8 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numba
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
@@ -13,7 +12,7 @@ from specfed_mpi.errors import InputError
 from specfed_mpi.models import quantised, routes
 from specfed_mpi.models.architecture import read_config
 from specfed_mpi.models.card import describe
-from specfed_mpi.models.checkpoint import Storage, fetch
+from specfed_mpi.models.checkpoint import Storage, adapter_head_size, fetch
 from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.cpu.weights import WrongProduct, stand_in
 from specfed_mpi.models.device import choose_device, choose_mode, prepare_gpu
@@ -23,29 +22,9 @@ from specfed_mpi.models.proof import Proof
 from specfed_mpi.models.runner import Runner
 from specfed_mpi.models.vocabulary import ModelView
 from specfed_mpi.models.weights import read_model
-from specfed_mpi.system.resources import logit_limits
+from specfed_mpi.system.resources import Footprint, logit_limits
 
 _INT8_BYTES = 17 / 16  # of a weight, with its share of a scale
-
-
-@dataclass(frozen=True)
-class Footprint:
-    revision: str
-    arithmetic: str
-    weight_bytes: int
-    gpu: str | None  # its unique id
-    gpu_free_bytes: int
-    mapped_bytes: int = 0  # of address space that the files take while they are read
-    staged_bytes: int = 0  # of the host's memory, that it takes only while the weights are read
-    # Known once it is loaded.
-    token_bytes: int = 0  # of cache
-    state_bytes: int = 0  # of one state of all recurrent layers
-    notes: tuple[str, ...] = ()
-
-
-def use_threads(count: int) -> None:
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(count)
 
 
 class LocalModel:
@@ -58,8 +37,8 @@ class LocalModel:
         with reading(choice.name, "configuration"):
             self._files = files = locate(choice.name, choice.revision)
             self._config = read_config(choice.name, files.root)
-        options = choice.allow_pickle, choice.format_version
-        self.card = describe(choice.name, files, self._config, *options)
+            head_size = adapter_head_size(files, choice.allow_pickle) if files.base else None
+        self.card = describe(choice.name, files, self._config, head_size, choice.format_version)
 
     def fetch(self) -> Footprint:
         self._checkpoint = checkpoint = fetch(self._files, self._config, self._choice.allow_pickle)

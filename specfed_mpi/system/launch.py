@@ -1,7 +1,10 @@
 """What a rank's process starts with: its environment, its launcher and the rank count."""
 
+import gc
 import os
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from specfed_mpi.errors import InputError
 
@@ -27,6 +30,21 @@ def prepare_environment() -> None:
     """Libraries read these on import."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def large_imports() -> Iterator[None]:
+    """Collections would take an eighth of the time that torch and transformers take to import."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # the two calls move everything to the oldest generation
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def launcher_rank() -> int:

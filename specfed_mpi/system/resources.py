@@ -3,15 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.cache import blocks_for
 from specfed_mpi.settings import LOSSY_PROTOCOLS, Settings
 from specfed_mpi.system.machine import Machine
-
-if TYPE_CHECKING:
-    from specfed_mpi.models.loading import Footprint
 
 _WORKING_BYTES = 300 * 2**20  # per model: activations and compiled kernels
 _CACHE_SHARE = 0.7  # of the memory that the weights leave
@@ -23,6 +20,21 @@ _LARGEST_SHARE = 0.55  # of the weights of workers that split their cores
 _CHUNK_COPIES = 5  # that filters and noise make of the logits
 _DISTRIBUTION_BYTES = 2**29  # on the server, under the paper's protocols
 _THREAD_ADDRESSES = 2**27  # stacks and allocator arenas, in torch's pool and in numba's
+
+
+@dataclass(frozen=True)
+class Footprint:
+    revision: str
+    arithmetic: str
+    weight_bytes: int
+    gpu: str | None  # its unique id
+    gpu_free_bytes: int
+    mapped_bytes: int = 0  # of address space that the files take while they are read
+    staged_bytes: int = 0  # of the host's memory, that it takes only while the weights are read
+    # Known once it is loaded.
+    token_bytes: int = 0  # of cache
+    state_bytes: int = 0  # of one state of all recurrent layers
+    notes: tuple[str, ...] = ()
 
 
 class LogitLimits(NamedTuple):
@@ -47,7 +59,7 @@ class Resources:
     states: int = 0  # that a recurrent model may keep
 
 
-def _turns(machines: list[Machine], footprints: "list[Footprint | None]") -> list[list[int]]:
+def _turns(machines: list[Machine], footprints: list[Footprint | None]) -> list[list[int]]:
     """Two busy ranks on the same cores stall each other's threads, so they run in turn."""
     groups: list[list[int]] = []
     for rank in range(1, len(machines)):
@@ -75,7 +87,7 @@ def _free_bytes(machines: list[Machine]) -> int:
     return min(limits + [machine.free_bytes for machine in machines])
 
 
-def _logit_bytes(footprint: "Footprint", round_bytes: int) -> int:
+def _logit_bytes(footprint: Footprint, round_bytes: int) -> int:
     limits = logit_limits(bool(footprint.gpu))
     copies = _CHUNK_COPIES * min(round_bytes, limits.chunk)
     return min(round_bytes, limits.held + limits.one_pass) + copies
@@ -89,7 +101,7 @@ class _Room(NamedTuple):
     state_bytes: int
 
 
-def _room(free: int, needed: int, models: "list[Footprint]", what: str, remedy: str) -> _Room:
+def _room(free: int, needed: int, models: list[Footprint], what: str, remedy: str) -> _Room:
     state_bytes = sum(model.state_bytes for model in models)
     if (least := needed + _LEAST_STATES * state_bytes) > free:
         raise InputError(
@@ -102,7 +114,7 @@ def _room(free: int, needed: int, models: "list[Footprint]", what: str, remedy: 
 
 def _rooms(
     machines: list[Machine],
-    footprints: "list[Footprint | None]",
+    footprints: list[Footprint | None],
     working: list[int],
     threads: list[int],
 ) -> Iterator[_Room]:
@@ -134,7 +146,7 @@ def _most_states(room: _Room) -> int:
 
 
 def _side_by_side(
-    group: list[int], footprints: "list[Footprint | None]", threads: list[int]
+    group: list[int], footprints: list[Footprint | None], threads: list[int]
 ) -> list[list[int]]:
     """Reading bytes is much Python, so workers of a like size split their cores. Sets `threads`."""
     sizes = {worker: own.weight_bytes for worker in group if (own := footprints[worker + 1])}
@@ -157,7 +169,7 @@ def _batch_size(settings: Settings, threads: list[int], has_gpu: bool, are_toys:
 def share_out(
     settings: Settings,
     machines: list[Machine],
-    footprints: "list[Footprint | None]",
+    footprints: list[Footprint | None],
     context: int,
     vocabulary_size: int = 0,
     on_bytes: bool = False,

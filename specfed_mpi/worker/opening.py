@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
 from specfed_mpi.models.cache import BLOCK, Tokens
-from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.spelling import Speller
 from specfed_mpi.models.text import Misfits
 from specfed_mpi.models.vocabulary import ModelView
 from specfed_mpi.worker.byte_reader import ByteReader
 from specfed_mpi.worker.reader import Reader
 from specfed_mpi.worker.token_reader import TokenReader
+
+if TYPE_CHECKING:  # a server without a draft is spared its imports
+    from specfed_mpi.models.loading import LocalModel
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Opening:
     translate: Callable[[int], Tokens] | None = None
     misfits: Callable[[str], torch.Tensor] | None = None
 
-    def reader(self, model: LocalModel) -> Reader:
+    def reader(self, model: "LocalModel") -> Reader:
         runner, ids = model.runner(self.view, self.blocks, self.states), self.view.ids
         context = min(model.card.context, self.blocks * BLOCK)
         if self.alphabet:

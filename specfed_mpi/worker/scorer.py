@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import torch
 
-from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.protocols import likelihoods
 from specfed_mpi.protocols.base import WorkerHalf
 from specfed_mpi.protocols.exact import Race
@@ -19,6 +19,9 @@ from specfed_mpi.worker.byte_reader import ByteReader
 from specfed_mpi.worker.opening import Opening
 from specfed_mpi.worker.reader import At, Path, Rows
 from specfed_mpi.worker.token_reader import TokenReader
+
+if TYPE_CHECKING:  # a server without a draft is spared its imports
+    from specfed_mpi.models.loading import LocalModel
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def warm_up(function: Callable[[Draws], object], ids: torch.Tensor) -> None:
 
 
 class Scorer:
-    def __init__(self, model: LocalModel, assignment: Assignment) -> None:
+    def __init__(self, model: "LocalModel", assignment: Assignment) -> None:
         self.reader = assignment.opening.reader(model)
         self._worker, self._wire = assignment.worker, assignment.wire
         self._protocol = assignment.protocol

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from specfed_mpi.errors import Abandoned, JobEnd
 from specfed_mpi.models.choice import Choice
+from specfed_mpi.system.launch import large_imports
 from specfed_mpi.system.machine import Machine, this_machine
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.link import ABANDONED, SIGNALLED, Link, Reply
@@ -16,7 +17,7 @@ from specfed_mpi.transport.wire import Operation
 
 if TYPE_CHECKING:
     from specfed_mpi.models.card import Card
-    from specfed_mpi.models.loading import Footprint
+    from specfed_mpi.system.resources import Footprint
     from specfed_mpi.transport.mpi import MpiLink
     from specfed_mpi.worker.scorer import Assignment
 
@@ -37,16 +38,17 @@ class Worker:
         return this_machine()
 
     def describe(self, choice: Choice) -> "Card":
-        from specfed_mpi.models.loading import LocalModel
+        with large_imports():
+            from specfed_mpi.models.loading import LocalModel
 
-        self._model = LocalModel(choice)
+            self._model = LocalModel(choice)
         return self._model.card
 
     def fetch(self) -> "tuple[Footprint, Machine]":
         return self._model.fetch(), this_machine()
 
     def load(self, threads: int) -> "Footprint":
-        from specfed_mpi.models.loading import use_threads
+        from specfed_mpi.system.threads import use_threads
 
         use_threads(threads)
         return self._model.load(self._link.heartbeat.progress)

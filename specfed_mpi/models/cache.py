@@ -15,7 +15,7 @@ BLOCK = 32  # tokens
 # Keeping every idle block would in time touch the whole pool. So only a long prompt's stay until
 # their memory is needed, and of the others just the newest few.
 _LONG_PROMPT = 256  # tokens
-_RECENT_BLOCKS = 16
+_RECENT_BLOCKS = _LONG_PROMPT // BLOCK
 
 Copy = tuple[int, int, int]  # from block, to block, tokens
 Tokens = tuple[int, ...]

@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -14,11 +14,13 @@ import mpi4py
 
 from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.system.launch import check_launcher
+from specfed_mpi.transport.bell import Bell
 from specfed_mpi.transport.heartbeat import Heartbeat
 from specfed_mpi.transport.link import REPLY_HEADER, Reply
 from specfed_mpi.transport.wire import Operation
 
 _IDLE_SECONDS = 5.0  # after which a waiting rank, such as a notebook's, looks less often
+_LONGEST_WAIT = 0.05  # seconds, for a bell
 
 
 @contextmanager
@@ -48,6 +50,7 @@ class MpiLink:
             MPI.Init_thread(MPI.THREAD_SERIALIZED)
             self._comm = MPI.COMM_WORLD
             beats = self._comm.Dup()
+            self._bell = Bell(self._comm.allgather)
         self.rank, self.size, self.host = self._comm.rank, self._comm.size, socket.gethostname()
         self.names = [f"rank {rank}" for rank in range(self.size)]
         self._in_flight = self._forgotten = 0  # requests
@@ -72,7 +75,7 @@ class MpiLink:
             self._comm.Abort(JobEnd.exit_code)
         os._exit(JobEnd.exit_code)
 
-    def _poll(self, attempt: Callable[[], Any]) -> Any:
+    def _poll(self, attempt: Callable[[], Any], is_rung: bool = False) -> Any:
         """Polls, because a blocking call spins and takes a core from whoever is working."""
         began = time.perf_counter()
         while True:
@@ -85,17 +88,24 @@ class MpiLink:
             waited = time.perf_counter() - began
             if waited < 2e-4:
                 os.sched_yield()
+            elif is_rung and not self._sending:
+                if self._bell.wait(min(4 * waited, _LONGEST_WAIT)):
+                    began = time.perf_counter()
             else:
                 time.sleep(min(waited / 20, 1e-3 if waited < _IDLE_SECONDS else 1e-2))
 
-    def _send(self, data: bytes, ranks: Iterable[int]) -> None:
+    def _send(self, data: bytes, ranks: Sequence[int]) -> None:
         with self._lock:
             self._sending += [self._comm.Isend(data, rank) for rank in ranks]
+        for rank in ranks:
+            self._bell.ring(rank)
 
     def _receive(self, rank: int) -> memoryview:
         status = self._mpi.Status()
         with self.heartbeat.waiting():
-            message = self._poll(lambda: self._comm.Improbe(rank, status=status))
+            message = self._poll(
+                lambda: self._comm.Improbe(rank, status=status), rank in self._bell.neighbours
+            )
         with self._lock:
             request = message.Irecv(data := bytearray(status.Get_count()))
         self._poll(request.Test)

@@ -173,7 +173,7 @@ def test_one_stall_does_not_price_the_draft_out_but_a_slow_draft_does(monkeypatc
         return []
 
     reader = SimpleNamespace(draft=take_a_second, runner=SimpleNamespace(rows_computed=0))
-    draft = sources.DraftModel(reader, None, Cost(0, is_gpu=True), None)
+    draft = sources.DraftModel(reader, None, Cost(0, is_gpu=True), None, (1, 1))
     draft.step([])
     assert draft.cost(1) < 0.003
     for _ in range(120):

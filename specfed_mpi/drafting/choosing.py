@@ -11,9 +11,6 @@ from specfed_mpi.engine.workers import Plan
 from specfed_mpi.settings import AUTO_GAMMA
 
 _CATCH_UP_ROUNDS = 16  # over which the draft's reading of a backlog is expected to pay off
-_STAGE_GROWTH = 1.3  # a stage's most time on the workers, over that of one row
-_RIVAL_SHARE = 0.5  # of the best undrafted node's chance, below which a stage drafts on first
-STAGE_ROWS = 4  # of a sequence, in a round that drafts on
 _MOST_NODES = 2 * AUTO_GAMMA  # of a sequence in a round, in tokens
 
 
@@ -30,10 +27,6 @@ class Choice:
         self._unanswered: dict[Node, Place] = {}  # chosen here, or in a round that is still out
         self._candidates: dict[Node, Place] = {}
         self._rows = self._symbols = self._prompt_rows = 0.0
-        # A stage is one of several rounds in flight for the same sequences. It is kept short.
-        self._is_stage = forecast.stages > 1
-        self._trip = forecast.round_seconds(workers, 1)
-        self._stage_seconds = (self._trip - forecast.link(1)) * _STAGE_GROWTH
 
     @property
     def seconds(self) -> float:
@@ -42,24 +35,33 @@ class Choice:
     @property
     def price(self) -> float:
         """Of a symbol, in seconds."""
-        if self._is_stage:  # a symbol that was not guessed takes a whole trip
-            return self._trip
         return self.seconds / (self._symbols or 1)
+
+    @property
+    def _load(self) -> float:
+        return self._rows + self._prompt_rows
 
     @property
     def node_seconds(self) -> float:
         """What one more node adds."""
-        load, more = self._rows + self._prompt_rows, max(len(self._chosen), 1)
-        load = max(load, STAGE_ROWS) if self._is_stage else load  # the worker would else be idle
+        load, more = self._load, max(len(self._chosen), 1)
         before, after = (self._forecast.round_seconds(self._workers, load + n) for n in (0, more))
         return (after - before) / more * self._guesser.unit.rows_per_symbol
 
     @property
     def _is_full(self) -> bool:
-        if not self._is_stage:
-            return False
-        computing = self._forecast.round_seconds(self._workers, self._rows) - self._forecast.link(1)
-        return computing > self._stage_seconds
+        return False
+
+    def _has_time(self, seconds: float) -> bool:
+        """For a step of the draft."""
+        return True
+
+    def _begin(self, sequence: Sequence, best: Spot) -> None:
+        """Each sequence gets a row, whatever it costs."""
+        self._take(sequence, best)
+
+    def _rivals_floor(self) -> float:
+        return 0.0
 
     def _offer(self, sequence: Sequence, spots: list[Spot]) -> None:
         """Nodes that these workers have been asked for cost nothing, and lead on to others."""
@@ -96,10 +98,6 @@ class Choice:
             if not likely:
                 return
 
-    def _best_undrafted(self) -> float:
-        places = (*self._unanswered.values(), *self._candidates.values())
-        return max((p[1].survival for p in places if self._guesser.can_draft(*p)), default=0.0)
-
     def _worth_drafting(self, least: float) -> list[Place]:
         """The places for one step of the draft model; none if it would not pay."""
         guesser, places, gain = self._guesser, [], 0.0
@@ -116,8 +114,7 @@ class Choice:
             view = sequence.views[DRAFT]
             backlog += sequence.undrafted / length + (0 if view.is_admitted else len(view.prompt))
         catch_up = (guesser.draft.cost(len(places) + backlog) - seconds) / _CATCH_UP_ROUNDS
-        is_late = self._is_stage and self._spent + seconds > self._stage_seconds
-        if self._is_full or is_late or gain * self.price <= seconds + catch_up:
+        if not self._has_time(seconds) or gain * self.price <= seconds + catch_up:
             return []
         self._spent += seconds
         return places
@@ -129,17 +126,13 @@ class Choice:
             known = len(self._candidates)
             self._offer(sequence, [Spot((), sequence.root)])
             own = list(islice(reversed(self._candidates.values()), len(self._candidates) - known))
-            best = max(own, key=lambda place: place[1].survival, default=None)
-            if best and not (self._is_stage and best[1].path):
-                self._take(*best)
+            if own:
+                self._begin(*max(own, key=lambda place: place[1].survival))
             if (view := sequence.workers.get(self._workers[0])) and not view.is_admitted:
                 self._prompt_rows += len(view.prompt) + sequence.held
-        while self._chosen or self._is_stage:
+        while self._unanswered or self._candidates:
             drafts = may_draft and self._guesser.draft
-            if drafts and self._is_stage:  # its few rows must not go to rivals before it drafts on
-                self._take_likely(self._best_undrafted() * _RIVAL_SHARE)
-            else:
-                self._take_likely(0.0)
+            self._take_likely(self._rivals_floor() if drafts else 0.0)
             if not (drafts and (places := self._worth_drafting(self.node_seconds / self.price))):
                 self._take_likely(0.0)
                 break

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from specfed_mpi.drafting.choosing import STAGE_ROWS, Choice
+from specfed_mpi.drafting.choosing import Choice
 from specfed_mpi.drafting.costs import Forecast
 from specfed_mpi.drafting.guesser import Guesser
+from specfed_mpi.drafting.staging import STAGE_ROWS, Stage, draft_ahead
 from specfed_mpi.engine.scheduler import Scheduler
 from specfed_mpi.engine.sequence import Sequence
 from specfed_mpi.engine.tree import Spot
@@ -55,6 +56,17 @@ class Policy(ABC):
                 break
             forecast.rounds += 1
         return forecast.rounds, forecast.rounds
+
+    def share_cores(self, are_workers_busy: bool) -> None:
+        if self.guesser.draft:
+            self.guesser.draft.share_cores(are_workers_busy)
+
+    def use_the_wait(self, sequences: list[Sequence], flight: Flight) -> None:
+        """Before the server waits for this flight."""
+        forecast = self.forecast
+        if forecast.stages > 1:
+            trip = forecast.round_seconds(forecast.everyone, STAGE_ROWS * len(sequences))
+            draft_ahead(self.guesser, sequences, flight.sent_at + trip)
 
     def learn_costs(self, flight: Flight) -> None:
         forecast = self.forecast
@@ -161,9 +173,9 @@ class AdaptivePolicy(Policy):
             return plan
         self.forecast.chances.fade()
         workers = _readers(sequences)
-        if self.forecast.rounds == self.forecast.stages == 1 and (
-            scouts := self._scouts(workers, len(sequences))
-        ):
+        if self.forecast.stages > 1:
+            return Stage(self.guesser, self.forecast, workers).plan(sequences)
+        if self.forecast.rounds == 1 and (scouts := self._scouts(workers, len(sequences))):
             ways = {sequence: self.guesser.likeliest_way(sequence) for sequence in sequences}
             return self._scout(ways, _Scouting(scouts, {}))
         return Choice(self.guesser, self.forecast, workers).plan(sequences)

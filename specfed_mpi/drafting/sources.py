@@ -9,12 +9,23 @@ from specfed_mpi.errors import JobEnd
 from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.card import Card
 from specfed_mpi.protocols.types import Guess
+from specfed_mpi.system.threads import use_threads
 from specfed_mpi.worker.reader import Guessing, Path, Reader
 
 
 class DraftModel:
-    def __init__(self, reader: Reader, card: Card, cost: Cost, guessing: Guessing) -> None:
+    def __init__(
+        self, reader: Reader, card: Card, cost: Cost, guessing: Guessing, threads: tuple[int, int]
+    ) -> None:
+        """threads: while the workers wait, and while they work."""
         self.reader, self._card, self.cost, self._guessing = reader, card, cost, guessing
+        self._threads, self._threads_in_use = threads, threads[0]
+
+    def share_cores(self, are_workers_busy: bool) -> None:
+        """A thread that must wait for a core stalls all the others."""
+        if (count := self._threads[are_workers_busy]) != self._threads_in_use:
+            use_threads(count)
+            self._threads_in_use = count
 
     def can_read(self, sequence: Sequence, path: Tokens) -> bool:
         """A draft with a shorter context than the workers' stops drafting there."""

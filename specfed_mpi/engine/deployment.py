@@ -129,7 +129,8 @@ class Deployment:
         assert self._draft
         reader = self._opening(DRAFT).reader(self._draft)
         warm_up(self._protocol.guesses, reader.ids_on_device)
-        return DraftModel(reader, self._draft.card, cost, self._protocol.guesses)
+        threads = self.resources.threads[0], self.resources.spare_threads
+        return DraftModel(reader, self._draft.card, cost, self._protocol.guesses, threads)
 
     def _assignment(self, worker: int) -> Assignment:
         sharers = next(group for group in self.resources.turns if worker in group)

@@ -27,6 +27,7 @@ class Engine(Stepper[Request, Sequence]):
     ) -> None:
         super().__init__(new_scheduler, workers)
         self.policy, self._protocol, self._unit = policy, protocol, unit
+        self._drafting = 0.0  # seconds that no round has reported yet
 
     def step(self) -> Step[Sequence]:
         """Keeps as many rounds in flight as pays, until one of them ends."""
@@ -35,16 +36,20 @@ class Engine(Stepper[Request, Sequence]):
             self._launch_rounds()
             if not self._rounds:
                 break
+            began = time.perf_counter()
+            self.policy.use_the_wait(list(self.scheduler.active), self._rounds[0][1].flight)
+            self._drafting += time.perf_counter() - began
             report = self._resume()
         return Step(self._retire(), report)
 
-    def _round(self, sequences: list[Sequence], plan: Plan, draft_seconds: float) -> Round:
+    def _round(self, sequences: list[Sequence], plan: Plan) -> Round:
         flight = self._workers.submit(plan)
         yield Wait(flight, set(sequences), is_scoring=True)
         answered = time.perf_counter()
         self._workers.collect(flight)
         self.policy.learn_costs(flight)
-        report = RoundReport(len(sequences), flight, plan.depth, draft_seconds)
+        report = RoundReport(len(sequences), flight, plan.depth, self._drafting)
+        self._drafting = 0.0
         watched = {s: len(s.positions) for s in sequences if s.request.logprobs is not None}
         yield from self._verify_and_commit(sequences, set(watched), report)
         yield from self._look_up_likelihoods(watched, report)
@@ -53,6 +58,7 @@ class Engine(Stepper[Request, Sequence]):
 
     def _launch_rounds(self) -> None:
         groups, rounds = self.policy.rounds_at_once(self.scheduler)
+        self.policy.share_cores(rounds > 1)
         # Alone, a round keeps its sequences together through its later asks.
         places = rounds - sum(wait.is_scoring or rounds == 1 for _, wait in self._rounds)
         ready = self._schedule(groups) if places > 0 else []
@@ -64,9 +70,10 @@ class Engine(Stepper[Request, Sequence]):
             if not (group := group[: size if place > 1 else None]):
                 return
             began, plan = time.perf_counter(), self.policy.plan(group)
+            self._drafting += time.perf_counter() - began
             if not plan.spots and self._rounds:
                 return
-            self._launch(self._round(group, plan, time.perf_counter() - began))
+            self._launch(self._round(group, plan))
 
     def _sequences(self, task: Request) -> Iterator[Sequence]:
         return (self._unit.sequence(task, sample) for sample in task.samples)

@@ -56,7 +56,8 @@ class Resources:
     threads: list[int]
     blocks: int
     batch_size: int
-    states: int = 0  # that a recurrent model may keep
+    states: int  # that a recurrent model may keep
+    spare_threads: int  # of rank 0, while the workers are at work
 
 
 def _turns(machines: list[Machine], footprints: list[Footprint | None]) -> list[list[int]]:
@@ -79,6 +80,21 @@ def _threads(machine: Machine, machines: list[Machine]) -> int:
     sharers = [m for m in machines if m.host == machine.host and m.cpus & machine.cpus]
     granted = sum(sharer.cores_granted or machine.cores for sharer in sharers)
     return machine.threads_wanted or min(machine.cores, granted)
+
+
+def _spare_threads(
+    machines: list[Machine],
+    footprints: list[Footprint | None],
+    turns: list[list[int]],
+    threads: list[int],
+) -> int:
+    def taken(rank: int) -> int:
+        own, other, model = machines[0], machines[rank], footprints[rank]
+        shares = own.host == other.host and own.cpus & other.cpus
+        return 0 if not shares else 1 if model and model.gpu else threads[rank]
+
+    busy = sum(max(taken(worker + 1) for worker in group) for group in turns)
+    return max(min(threads[0], machines[0].cores - busy), 1) if busy else threads[0]
 
 
 def _free_bytes(machines: list[Machine]) -> int:
@@ -219,4 +235,5 @@ def share_out(
     blocks = min(
         blocks_for(settings.cache_tokens or affordable), (batch_size + 1) * blocks_for(context)
     )
-    return Resources(turns, threads, max(blocks, 1), batch_size, states)
+    spare = _spare_threads(machines, footprints, turns, threads)
+    return Resources(turns, threads, max(blocks, 1), batch_size, states, spare)

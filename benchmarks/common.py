@@ -46,6 +46,8 @@ def workload(data: Path, name: str, prompts: int) -> list[str]:
         "stories": [data / "newstest2014.en", "--template", "Begin a story inspired by: {prompt}"],
         "summaries": [documents(data), "--template", "{prompt}\nSummarise this news."],
     }[name]
+    if name == "summaries":  # each takes as long as 30 of the others
+        prompts = -(-prompts // 8)
     return [
         "--prompts",
         *map(str, source),

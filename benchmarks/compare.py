@@ -17,7 +17,6 @@ from common import (
     contest,
     new_out,
     peer,
-    released,
     run_ours,
     script,
     settings_of,
@@ -45,7 +44,7 @@ def ours(flags, *extra):
 
 
 def prompts_of(options, name, usual):
-    return workload(options.data, name, options.prompts or (2 if name == "summaries" else usual))
+    return workload(options.data, name, options.prompts or usual)
 
 
 def race(options, title, ours, others, once=()):
@@ -82,7 +81,6 @@ def single(options, name):
     flags = [*prompts_of(options, name, 4), "--batch-size", "1"]
     peers = {letter: partial(peer, flags, letter, options.dtype, 1) for letter in "AB"}
     peers |= engines(flags, 1, 16)
-    peers["release"] = lambda: speed_of(run_ours(flags, released()))
     race(options, f"{name}, one sequence at a time", {"ours": partial(ours, flags)}, peers)
 
 
@@ -215,7 +213,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peer-batch", type=int, default=32, help="the peers' batch size")
     parser.add_argument("--prompts", type=int, help="instead of each case's own number")
-    parser.add_argument("--peers", nargs="+", help="only these, such as F or release")
+    parser.add_argument("--peers", nargs="+", help="only these, such as F")
     parser.add_argument("--skip", nargs="+", default=[], help="entrants, such as C")
     options = parser.parse_args()
     limits = script("limits.py")

@@ -3,21 +3,20 @@
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 import time
 from functools import partial
 from pathlib import Path
 
 import shapes
 from common import (
-    HERE,
     MEDIUM,
+    RELEASE,
     SCRATCH,
     SMALL,
     contest,
     new_out,
     peer,
+    released,
     run_ours,
     speed_of,
     summary_of,
@@ -36,20 +35,15 @@ def ours(*flags):
     return speed_of(run_ours(list(map(str, flags))))
 
 
-def released_program(commit):
-    folder = SCRATCH / commit
-    if not folder.exists():
-        folder.mkdir(parents=True)
-        archive = subprocess.check_output(["git", "archive", commit], cwd=HERE.parent)
-        subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
-    return ["env", f"PYTHONPATH={folder}", sys.executable, "-P", "-m", "specfed_mpi.run"]
-
-
 def release(options):
     """Also checks that both give the same tokens."""
     for name in options.workloads:
-        for prompts, batch_size in [(4, 1), (32, 32)]:
-            flags = [*workload(options.data, name, prompts), "--batch-size", str(batch_size)]
+        for batch_size in options.batch_sizes:
+            flags = [
+                *workload(options.data, name, max(batch_size, 4)),
+                "--batch-size",
+                str(batch_size),
+            ]
             outputs = set()
 
             def speed(*program, flags=flags, outputs=outputs):
@@ -57,7 +51,7 @@ def release(options):
                 outputs.add(json.dumps([row["token_ids"] for row in read_generations(out)]))
                 return speed_of(out)
 
-            others = {options.commit: partial(speed, released_program(options.commit))}
+            others = {RELEASE: partial(speed, released())}
             contest(options, f"{name}, batch {batch_size}", {"ours": speed}, others)
             print(f"  {len(outputs)} distinct output(s)")
 
@@ -116,8 +110,12 @@ def toy(options):
 
 
 def logprobs(options):
-    for prompts, batch_size in [(4, 1), (32, 32)]:
-        flags = [*workload(options.data, "wmt14", prompts), "--batch-size", str(batch_size)]
+    for batch_size in options.batch_sizes:
+        flags = [
+            *workload(options.data, "wmt14", max(batch_size, 4)),
+            "--batch-size",
+            str(batch_size),
+        ]
         summaries = []
 
         def speed(flags=flags, summaries=summaries):
@@ -161,7 +159,7 @@ def main():
     parser.add_argument("data", type=Path, help="holds newstest2014.en and gsm8k_test.jsonl")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--workloads", nargs="+", default=["wmt14", "gsm8k"])
-    parser.add_argument("--commit", default="e2a1b15", help="the release to compare with")
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     options.skip = []

@@ -3,6 +3,7 @@
 import functools
 import random
 from datetime import datetime
+from types import SimpleNamespace
 from unittest import mock
 
 import oracle
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from specfed_mpi.drafting import staging
 from specfed_mpi.engine.describing import describe
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.request import DRAFT
@@ -299,6 +301,27 @@ def test_a_distant_link_gets_rounds_in_flight_and_trees(zoo):
     bench.run([{"prompt": "the fox", "n": 1}])
     depths = [[len(spot.path) for spot in own] for one in plans for own in one.spots.values()]
     assert any(len(set(own)) < len(own) for own in depths)
+
+
+def test_the_draft_works_ahead_only_while_a_distant_round_is_out(zoo, monkeypatch):
+    def steps_ahead(costs):
+        bench, ahead = Bench(zoo, costs=costs, batch_size=1, seed=5), []
+        guesser, use_the_wait = bench.engine.policy.guesser, bench.engine.policy.use_the_wait
+
+        def watched(*arguments):
+            before = guesser.draft.reader.runner.rows_computed
+            use_the_wait(*arguments)
+            ahead.append(guesser.draft.reader.runner.rows_computed - before)
+
+        bench.engine.policy.use_the_wait = watched
+        (sequence,) = bench.run([{"prompt": PROMPTS[3], "max_tokens": LONGEST}])
+        assert sequence.tokens == truth(tuple(zoo.workers), PROMPTS[3], 0, 0)
+        return sum(ahead)
+
+    monkeypatch.setattr(staging, "time", SimpleNamespace(perf_counter=lambda: 0))
+    assert steps_ahead(DISTANT) > steps_ahead(MEMORY_BOUND) == 0
+    monkeypatch.setattr(staging, "time", SimpleNamespace(perf_counter=lambda: float("inf")))
+    assert steps_ahead(DISTANT) == 0
 
 
 def test_the_policy_takes_repeats_over_a_dear_draft(zoo):

@@ -54,6 +54,18 @@ def test_on_bytes_workers_of_a_like_size_split_their_cores(sizes, turns, threads
     assert (resources.turns, resources.threads[1:]) == (turns, threads)
 
 
+@pytest.mark.parametrize(
+    ("machines", "spare"),
+    [
+        ([machine(range(8), host) for host in "abc"], 8),
+        ([machine(range(8)), machine(range(2)), machine(range(2, 5))], 3),
+        ([machine(range(8)), machine(range(8)), machine(range(8), "b")], 1),
+    ],
+)
+def test_beside_busy_workers_the_draft_takes_the_cores_that_are_left(machines, spare):
+    assert share(*machines).spare_threads == spare
+
+
 SHORT_OF_CORES = [machine(range(2))] * 3
 
 

@@ -13,8 +13,10 @@ from runners import exercise, load
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models import routes
+from specfed_mpi.models.attention import Layer
 from specfed_mpi.models.cpu import tile
-from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.cpu.pages import CpuPages
+from specfed_mpi.models.runner import Feed, Runner
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -113,6 +115,33 @@ def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo, dtype):
     rows = together.logits([Feed(1, (), 1), Feed(0, tuple(tokens), 20)])[1:]
     steps = [alone.logits([Feed(0, tuple(tokens[:end]), 1)]) for end in range(1, 21)]
     assert torch.equal(rows, torch.cat(steps))
+
+
+@pytest.mark.skipif(not tile.CAN_WIDEN_FLOAT16, reason="no float16 instructions")
+def test_a_16_bit_cache_rounds_only_keys_and_values():
+    layer = Layer(0, heads=6, key_heads=2, key_width=24, value_width=40, scaling=0.2)
+    table = torch.randn(290, 6 * 24 + 2 * 64, generator=torch.Generator().manual_seed(0))
+    pages = CpuPages(40, rounds=True)
+
+    def forward(batch):
+        tokens, _, wanted = pages.begin(batch)
+        return pages.attend(layer, table[tokens])[wanted].flatten(1).repeat(1, 2)
+
+    def reference(tokens):
+        queries, keys, values = (
+            part.unflatten(1, (heads, -1)).transpose(0, 1)
+            for part, heads in zip(table[tokens].split([144, 48, 80], 1), (6, 2, 2), strict=True)
+        )
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            *(queries, keys.half().float(), values.half().float()),
+            is_causal=True,
+            scale=0.2,
+            enable_gqa=True,
+        )
+        return mixed.transpose(0, 1).flatten(1).repeat(1, 2)
+
+    exercise(Runner(forward, 40, 64, 64), reference, tolerance=1e-5)
+    assert pages.token_bytes <= 2 * 2 * (24 + 64)
 
 
 def test_kernels_on_a_processor_with_no_vector_extensions(tmp_path):

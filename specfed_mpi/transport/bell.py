@@ -44,3 +44,7 @@ class Bell:
                 while self._socket.recv(1):
                     pass
         return has_rung
+
+    def close(self) -> None:
+        self._selector.close()
+        self._socket.close()

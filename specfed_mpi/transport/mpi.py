@@ -152,6 +152,7 @@ class MpiLink:
                 self.gather()
             self.broadcast(bytes([Operation.STOP]))
         self._poll(lambda: not self._sending)
+        self._bell.close()
         self.heartbeat.close()
         with _exit_after(self.heartbeat.timeout):
             self._mpi.Finalize()

@@ -31,8 +31,10 @@ PAYS = {"+avx512f", "+sse4a"} <= set(FEATURES)  # the second marks AMD's process
 GROUP = 8  # inputs
 MOST_STRAYS = 1 / 500  # of a matrix's weights. With more, as after pruning, 16 bits are faster.
 _TOO_MANY = 2**40
+_WINDOW = 15 << 7  # powers of two below a column's largest, in the exponent's place
 
-Halves, Words = NDArray[np.uint16], NDArray[np.int32]
+Halves = NDArray[np.uint16]
+Words = NDArray[np.int32]
 _BOTH = 0x10001  # spreads a mask over both halves of a word
 _SIGN, _SPARE, _MAGNITUDE = 0x8000 * _BOTH, 0x7800 * _BOTH, 0x07FF * _BOTH
 _KEPT = _SIGN | _MAGNITUDE
@@ -59,7 +61,7 @@ def _top(column: Halves) -> np.int16:
 @helper
 def _least(top: np.int16) -> np.int16:
     """The least magnitude, as bits, that is no stray. In a column of zeros, none is."""
-    return np.int16(max(top - (15 << 7), 1 << 7) if top else 0)
+    return np.int16(max(int(top) - _WINDOW, 1 << 7) if top else 0)
 
 
 @kernel(parallel=True)
@@ -92,10 +94,10 @@ def halves(weight: torch.Tensor) -> Halves:
 
 
 @kernel()
-def _pack_column(column: Halves, codes: Halves, entries: Words, number: int) -> int:
+def _pack_column(column: Halves, codes: Halves, entries: Words, number: np.int64) -> int:
     """Leaves 12 bits of each weight in `codes`, where a stray is the least positive weight."""
     top = _top(column)
-    least, base = _least(top), np.int16(top - (15 << 7))
+    least, base = _least(top), np.int16(top - _WINDOW)
     for index in range(len(column)):
         bits = column[index]
         code = np.uint16(bits & 0x8000 | np.int16((bits & 0x7FFF) - base) & 0x7FF)
@@ -147,8 +149,8 @@ def unpack_rows(words: torch.Tensor, ids: NDArray[np.int64], strays: Strays) -> 
     pairs[..., :3] = holders
     fourth = sum((holders[..., row] & _SPARE) >> (11 - 4 * row) for row in range(3))
     pairs[..., 3] = fourth & _MAGNITUDE | fourth << 4 & _SIGN
-    pairs = (pairs & _KEPT | _UPPER_EXPONENT).view(np.uint16).astype(np.uint32) << 16
-    rows = torch.from_numpy(pairs.view(np.float32)).flatten(1) * words[:, :1].view(torch.float32)
+    scaled = torch.from_numpy(pairs & _KEPT | _UPPER_EXPONENT).view(torch.bfloat16)
+    rows = scaled.flatten(1).float() * words[:, :1].view(torch.float32)
     starts, entries = strays
     for row in np.flatnonzero(starts[ids + 1] > starts[ids]):
         own = entries[starts[ids[row]] : starts[ids[row] + 1]]

@@ -34,7 +34,7 @@ def limits():
     """The best of torch and our kernel in each case."""
     weight, inputs = torch.randn(8192, 2048), torch.randn(384, 2048)
     packed, operations = (
-        PackedMatrix([weight.bfloat16()], None, Packing()),
+        PackedMatrix([weight.bfloat16()], None, Packing(squeeze=False)),
         2 * 384 * weight.numel() / 1e9,
     )
     quantised = PackedMatrix([weight], None, Packing(quantise=True))

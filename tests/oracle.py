@@ -86,7 +86,7 @@ def distribution(
         row[[token for token in range(len(row)) if token not in first]] = -torch.inf
     known = len(load(name)[1])
     ids = range(known) if ids is None else ids
-    row = torch.stack([row[i] if i < known else torch.tensor(-torch.inf) for i in ids])
+    row = torch.cat([row[:known], torch.tensor([-torch.inf])])[np.minimum(list(ids), known)]
     if temperature:
         row = row.masked_fill(~support(row, temperature, **filters), -torch.inf)
         row = row / temperature if on_models else row

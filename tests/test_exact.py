@@ -1,5 +1,7 @@
 """`exact` against the oracle."""
 
+import json
+
 import oracle
 import pytest
 import tiny
@@ -111,20 +113,19 @@ def test_eight_workers_of_mixed_families(world, zoo, tmp_path):
 
 
 @pytest.mark.real_models
-def test_small_real_models(mpi_world):
+def test_small_real_models(mpi_world, tmp_path, monkeypatch):
     family = "HuggingFaceTB/SmolLM2-"
     workers = [family + "135M-Instruct", family + "360M-Instruct"]
     prompts = ["What is the capital of France?", "Translate to German: The house is old."]
-    for temperature in (0, 1):
-        run = mpi_world.run(
-            workers=workers,
-            draft=workers[0],
-            prompt=prompts,
-            max_new_tokens=10,
-            temperature=temperature,
-        )
-        assert run.tokens == [
-            oracle.generate(workers, prompt, index, limit=10, ends=(2,), temperature=temperature)
-            for index, prompt in enumerate(prompts)
-        ]
-        assert temperature or "Paris" in run.rows[0]["text"]
+    rows = [{"prompt": prompt, "temperature": heat} for heat in (0, 1) for prompt in prompts]
+    (path := tmp_path / "rows.json").write_text(json.dumps(rows))
+    run = mpi_world.run(workers=workers, draft=workers[0], prompts=path, max_new_tokens=10)
+    assert len(run.tokens) == 4 and "Paris" in run.rows[0]["text"]
+    plain = oracle.logits
+    for index, (row, tokens) in enumerate(zip(rows, run.tokens, strict=True)):
+        # One pass over our text gives every row that the oracle needs, up to any first difference.
+        text = oracle.prompt_tokens(workers[0], row["prompt"]) + tokens
+        passes = {name: plain(name, text) for name in workers}
+        monkeypatch.setattr(oracle, "logits", lambda name, own, p=passes: p[name][: len(own)])
+        options = {"limit": 10, "ends": (2,), "temperature": row["temperature"]}
+        assert tokens == oracle.generate(workers, row["prompt"], index, **options)

@@ -151,15 +151,22 @@ def test_products_of_a_row_ignore_the_other_rows(rows, width, quantise):
 
 
 @pytest.mark.parametrize(
-    "needs", [("avx2", "fma", "f16c"), ()], ids=["avx2", "no vector extensions"]
+    ("needs", "chosen"),
+    [
+        (("avx2", "fma", "f16c"), "right_integers or twelve_bits_lose"),
+        ((), "right_integers or llama-wide-heads or gemma2"),
+    ],
+    ids=["avx2", "no vector extensions"],
 )
-def test_other_processors(tmp_path, needs):
+def test_other_processors(tmp_path, needs, chosen):
+    """Both have the narrow tiles that Arm would have."""
     features = {f"+{name}" for name in needs}
     if not features <= set(tile.FEATURES):
         pytest.skip("this processor cannot run that code")
     processor = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ",".join(sorted(features))}
     environment = os.environ | processor | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "right_integers"]
+    files = __file__, Path(__file__).with_name("test_runner.py")
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 

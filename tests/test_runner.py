@@ -1,8 +1,5 @@
 """The runner and its kernels against uncached transformers."""
 
-import os
-import subprocess
-import sys
 from itertools import cycle
 
 import oracle
@@ -142,12 +139,3 @@ def test_a_16_bit_cache_rounds_only_keys_and_values():
 
     exercise(Runner(forward, 40, 64, 64), reference, tolerance=1e-5)
     assert pages.token_bytes <= 2 * 2 * (24 + 64)
-
-
-def test_kernels_on_a_processor_with_no_vector_extensions(tmp_path):
-    """Also covers the narrow tiles of AVX2 and Arm."""
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    chosen = "llama-wide-heads or gemma2"
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout

@@ -3,17 +3,19 @@
 import math
 from collections import defaultdict
 
-from specfed_mpi.protocols.types import EVIDENCE_LEVELS, Evidence
+from specfed_mpi.protocols.types import Evidence
 
-# Chance that a guess is right before any has been checked: at level 0, and the gain per level.
+# Chance that a guess is right before any has been checked: at level 0, in the limit, and the share
+# of the gap between those that a level leaves.
 _PRIORS = {
-    "draft": (0.3, 0.06),
-    "draft's rival": (0.22, -0.025),
-    "worker": (0.45, 0.055),
-    "worker's rival": (0.25, -0.03),
-    "way": (0.45, 0.05),
-    "ngram": (0.0, 0.15),
+    "draft": (0.38, 1.0, 0.82),
+    "draft's rival": (0.2, 0.0, 0.75),
+    "worker": (0.57, 1.0, 0.62),
+    "worker's rival": (0.22, 0.0, 0.5),
+    "way": (0.45, 1.0, 0.87),
+    "ngram": (-0.2, 0.8, 0.6),
 }
+_TYPICAL_LEVEL = 2.5
 _PRIOR_WEIGHT = 6.0
 _MEMORY = 0.997
 
@@ -35,8 +37,8 @@ class Chances:
     def of(self, evidence: Evidence) -> float:
         """Level -1 gives the source's average."""
         (source, level), (hits, trials) = evidence, self._counts[evidence]
-        base, gain = _PRIORS[source]
-        prior = max(base + gain * (level if level >= 0 else EVIDENCE_LEVELS / 2), 0.01)
+        first, limit, kept = _PRIORS[source]
+        prior = limit + (first - limit) * math.pow(kept, level if level >= 0 else _TYPICAL_LEVEL)
         return (hits + _PRIOR_WEIGHT * prior) / (trials + _PRIOR_WEIGHT)
 
 

@@ -15,7 +15,7 @@ from specfed_mpi.protocols.types import Guess
 from specfed_mpi.settings import AUTO_GAMMA, MOST_ROUNDS
 
 _SCOUT_SHARE = 0.6  # of the slowest worker's cost, at most
-_ROWS_PER_GAIN = 1.5  # guesses that the slow workers must score for each token that scouts gain
+_ROWS_PER_GAIN = 1.0  # guesses that the slow workers must score for each token that scouts gain
 _ROUND_GAIN = 1.08  # that one more round in flight must promise
 _DISTANT = 0.005  # seconds of a round trip from which rounds draft on
 _LIKELY = 0.4  # the chance from which a fixed draft length still follows a worker's own way

@@ -64,9 +64,9 @@ def _undrafted(guesser: Guesser, sequence: Sequence) -> list[Place]:
 def draft_ahead(guesser: Guesser, sequences: list[Sequence], until: float) -> None:
     """While the server would only wait, so that the next stage can leave at once."""
     read = [s for s in sequences if DRAFT in s.views and s.views[DRAFT].is_admitted]
-    while guesser.draft and time.perf_counter() < until:
+    while guesser.draft:
         found = (p for s in read if not s.finish_reason for p in _undrafted(guesser, s))
         places = heapq.nlargest(STAGE_ROWS * len(read), found, key=lambda p: p[1].survival)
-        if not places:
+        if not places or time.perf_counter() + guesser.draft.cost(len(places)) / 2 > until:
             return
         guesser.step_draft(places, with_rivals=True)

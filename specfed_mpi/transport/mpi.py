@@ -102,6 +102,7 @@ class MpiLink:
 
     def _receive(self, rank: int) -> memoryview:
         status = self._mpi.Status()
+        self._bell.wait(0)  # unheard rings would in time fill their sender's buffer
         with self.heartbeat.waiting():
             message = self._poll(
                 lambda: self._comm.Improbe(rank, status=status), rank in self._bell.neighbours

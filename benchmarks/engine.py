@@ -87,7 +87,7 @@ def prefixes(options):
 def toy_workers(vocabulary):
     return [
         "--workers",
-        *(shapes.model_folder(shapes.TINY[n], vocabulary, "cpu") for n in ("7B", "13B")),
+        *(shapes.model_folder(shapes.TINY[n], vocabulary, "cpu") for n in ("small", "large")),
     ]
 
 

@@ -15,7 +15,7 @@ from limits import runner_of
 from peers import load
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.passes.runner import Feed
 
 MODELS, LONGEST = (MEDIUM, LARGE), 512
 

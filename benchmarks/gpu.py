@@ -17,12 +17,12 @@ from limits import seconds
 from transformers.utils import logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.cache import blocks_for
-from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.device import choose_device
 from specfed_mpi.models.loading import LocalModel
-from specfed_mpi.models.runner import Feed
-from specfed_mpi.models.vocabulary import Vocabulary
+from specfed_mpi.models.passes.cache import blocks_for
+from specfed_mpi.models.passes.runner import Feed
+from specfed_mpi.models.spec import ModelSpec
+from specfed_mpi.models.text.vocabulary import Vocabulary
 from specfed_mpi.protocols.exact import Race
 from specfed_mpi.protocols.types import Draws, Place, Sampling
 from specfed_mpi.records.metrics import read_table
@@ -59,7 +59,7 @@ def bandwidth(options):
 
 def verify_seconds(options, name, context):
     """With the noise, the Top-K and the copy to the host. Also returns the bytes to be read."""
-    model = LocalModel(Choice(folder(options, name), options.device, "auto", options.mode))
+    model = LocalModel(ModelSpec(folder(options, name), options.device, "auto", options.mode))
     view = Vocabulary([model.card]).worker_view(0)
     model.fetch()
     footprint, ids = model.load(), torch.from_numpy(view.ids).to(model.device)

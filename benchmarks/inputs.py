@@ -11,10 +11,10 @@ import torch
 from transformers.utils import logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.loading import LocalModel
-from specfed_mpi.models.runner import Feed
-from specfed_mpi.models.vocabulary import Vocabulary
+from specfed_mpi.models.passes.runner import Feed
+from specfed_mpi.models.spec import ModelSpec
+from specfed_mpi.models.text.vocabulary import Vocabulary
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.settings import Settings
 
@@ -86,7 +86,7 @@ def families(folder):
         }
         own = {name: value for name, value in own.items() if name in tiny.FAMILIES[family][1]}
         weights = tiny.build(family, **shape, **own, intermediate_size=4096, num_hidden_layers=8)
-        model = LocalModel(Choice(tiny.save(folder / family, weights, dtype=torch.bfloat16)))
+        model = LocalModel(ModelSpec(tiny.save(folder / family, weights, dtype=torch.bfloat16)))
         size = model.fetch().weight_bytes / 2e6
         runner = model.load(Vocabulary([model.card]).worker_view(0), 64)
         runner.cache.admit(0, [5] * 64)

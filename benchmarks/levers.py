@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from common import contest, patched, run_ours, speed_of, workload
 
 IMPORTS = """
-from specfed_mpi.models import cache, llama
+from specfed_mpi.models.passes import cache
+from specfed_mpi.models.passes import llama
 from specfed_mpi.models.cpu import squeezed
 from specfed_mpi.transport import bell
 from specfed_mpi.protocols import exact

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from common import LARGE
 
-from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
 from specfed_mpi.models.loading import LocalModel
-from specfed_mpi.models.runner import Feed
-from specfed_mpi.models.vocabulary import Vocabulary
+from specfed_mpi.models.passes.runner import Feed
+from specfed_mpi.models.spec import ModelSpec
+from specfed_mpi.models.text.vocabulary import Vocabulary
 from specfed_mpi.system.machine import this_machine
 from specfed_mpi.system.threads import use_threads
 
@@ -52,7 +52,7 @@ def limits():
 
 
 def runner_of(name, dtype, blocks):
-    model = LocalModel(Choice(name, dtype=dtype))
+    model = LocalModel(ModelSpec(name, dtype=dtype))
     model.fetch()
     model.load()
     return model.runner(Vocabulary([model.card]).worker_view(0), blocks, states=0)

@@ -14,7 +14,7 @@ from openvino import opset13 as ops
 from openvino._offline_transformations import paged_attention_transformation
 from ragged import RaggedModel
 
-from specfed_mpi.models.files import locate
+from specfed_mpi.models.checkpoints.files import locate
 
 BLOCK = 32  # tokens, fixed by its CPU kernels
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from specfed_mpi.models.cache import common_length
+from specfed_mpi.models.passes.cache import common_length
 
 
 class RaggedModel:

@@ -34,7 +34,7 @@ MODELS = {
 
 def cost_of_the_check(repeats):
     """From the launch to the end of a job of one token."""
-    skip = "from specfed_mpi.models.proof import Proof; Proof.check = lambda *_: None"
+    skip = "from specfed_mpi.models.passes.proof import Proof; Proof.check = lambda *_: None"
     programs, times = {"with": patched(""), "without": patched(skip)}, {"with": [], "without": []}
     for _ in range(repeats):
         for name, program in programs.items():

@@ -5,8 +5,8 @@ import sys
 
 from specfed_mpi.command_line import build_parser, parse_settings
 from specfed_mpi.errors import exit_code_of
-from specfed_mpi.job.resuming import model_choices, precedent_of
-from specfed_mpi.models.files import locate, reading
+from specfed_mpi.job.resuming import model_specs, precedent_of
+from specfed_mpi.models.checkpoints.files import locate, reading
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
         "Download the models and the data set of a run. Takes the run's own flags.",
     )
     settings = parse_settings(parser, sys.argv[1:])
-    for choice in model_choices(settings, precedent_of(settings)):
+    for choice in model_specs(settings, precedent_of(settings)):
         if (name := choice.name) == "none":
             continue
         if os.path.isabs(name) and not os.path.exists(name):

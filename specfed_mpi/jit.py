@@ -30,9 +30,9 @@ _AUTOMATIC = (
 _KERNEL_SOURCES = (
     "jit.py",
     "models/cpu/*.py",
-    "models/attention.py",
-    "models/cache.py",
-    "models/spelling.py",
+    "models/passes/attention.py",
+    "models/passes/cache.py",
+    "models/text/spelling.py",
     "protocols/noise.py",
 )
 _LONGEST_WAIT = 30  # seconds, for a rank that may have been stopped while it held a lock

@@ -10,9 +10,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specfed_mpi.models.attention import Layer
-from specfed_mpi.models.batch import Batch
 from specfed_mpi.models.gpu.pages import FusedPages
+from specfed_mpi.models.passes.attention import Layer
+from specfed_mpi.models.passes.batch import Batch
 from specfed_mpi.protocols.gpu_noise import hash_on_gpu
 
 SHARED_BYTES = 99 * 1024  # the least that a block gets on Ampere or later

@@ -5,21 +5,21 @@ import random
 
 import torch
 
-from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.loading import LocalModel
-from specfed_mpi.models.runner import Feed
-from specfed_mpi.models.vocabulary import Vocabulary
+from specfed_mpi.models.passes.runner import Feed
+from specfed_mpi.models.spec import ModelSpec
+from specfed_mpi.models.text.vocabulary import Vocabulary
 from specfed_mpi.system.threads import use_threads
 
 
 def card_of(name):
-    return LocalModel(Choice(name)).card
+    return LocalModel(ModelSpec(name)).card
 
 
 def loaded(name, mode=None, **options):
     """The model, and its footprint."""
     use_threads(int(os.environ.get("OMP_NUM_THREADS", 2)))  # a job may have left one
-    model = LocalModel(Choice(name, **{"device": "cpu"} | options))
+    model = LocalModel(ModelSpec(name, **{"device": "cpu"} | options))
     model._mode = mode or model._mode
     model.fetch()
     return model, model.load()

@@ -17,9 +17,9 @@ from specfed_mpi.drafting import staging
 from specfed_mpi.engine.describing import describe
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.request import DRAFT
-from specfed_mpi.job.resuming import model_choices
-from specfed_mpi.models.cache import BLOCK, blocks_for
-from specfed_mpi.models.runner import Feed, Runner
+from specfed_mpi.job.resuming import model_specs
+from specfed_mpi.models.passes.cache import BLOCK, blocks_for
+from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.settings import Settings
 from specfed_mpi.system.resources import LogitLimits
@@ -38,7 +38,7 @@ class Bench:
         self.settings = Settings(**{"workers": zoo.workers, "draft": zoo.draft} | options)
         link = LocalLink(len(self.settings.workers) + 1, Worker)
         federation = Federation(link, StopSignal())
-        self.deployment = describe(self.settings, federation, model_choices(self.settings))
+        self.deployment = describe(self.settings, federation, model_specs(self.settings))
         self.engine, self.rounds = self.deployment.engine, []
         policy = self.engine.policy
         self.caches = {n: w.scorer.reader.runner.cache for n, w in enumerate(link.workers)}

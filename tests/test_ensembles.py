@@ -11,9 +11,9 @@ from runners import card_of
 from safetensors.torch import load_file, save_file
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.chat import PromptEncoder
-from specfed_mpi.models.files import ModelFiles, locate
-from specfed_mpi.models.text import Decoder, TextStream
+from specfed_mpi.models.checkpoints.files import ModelFiles, locate
+from specfed_mpi.models.text.chat import PromptEncoder
+from specfed_mpi.models.text.decoding import Decoder, TextStream
 from specfed_mpi.prompts.conversations import Conversation
 
 
@@ -123,7 +123,9 @@ def test_pickled_weights_from_the_hub_need_consent(world, zoo, tmp_path, monkeyp
     (tmp_path / "model.safetensors").unlink()
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert world.run(**job).tokens == tokens
-    monkeypatch.setattr("specfed_mpi.models.files.hf_hub_download", lambda *_, **__: None)
+    monkeypatch.setattr(
+        "specfed_mpi.models.checkpoints.files.hf_hub_download", lambda *_, **__: None
+    )
     from_hub = ModelFiles("someone/model", tmp_path, "commit")
     with pytest.raises(InputError, match="--allow-pickle"):
         from_hub.fetch_weights(allow_pickle=False)

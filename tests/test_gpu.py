@@ -17,13 +17,13 @@ from test_routes import SAMPLE
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models import device as devices
-from specfed_mpi.models import routes
-from specfed_mpi.models.attention import Layer, TorchPages
-from specfed_mpi.models.batch import Batch
-from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.device import choose_device
 from specfed_mpi.models.loading import LocalModel
-from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.passes import routes
+from specfed_mpi.models.passes.attention import Layer, TorchPages
+from specfed_mpi.models.passes.batch import Batch
+from specfed_mpi.models.passes.runner import Feed
+from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, proved_hash
 from specfed_mpi.protocols.sampling import _outside_nucleus
 from specfed_mpi.protocols.types import Place
@@ -50,7 +50,7 @@ def needs_gpu(test):
 @pytest.fixture(params=[pytest.param("cpu", marks=INTERPRETED), pytest.param("cuda", marks=ON_GPU)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setattr(graphs, "Recorder", Replayer)
+        monkeypatch.setattr(graphs, "GraphCapturer", Replayer)
         monkeypatch.setattr(graphs, "SIZES", (1, 8, 24))
         monkeypatch.setattr(pages, "SPLITS", 2)
         monkeypatch.setattr(pages, "MOST_SPLIT_ROWS", 8)
@@ -80,7 +80,7 @@ def pretend_gpus(monkeypatch, visible=1, driver=13, capability=(9, 0), build="13
 def test_a_pytorch_that_does_not_fit_the_gpu_is_named_first(monkeypatch, host, remedy):
     pretend_gpus(monkeypatch, **host)
     with pytest.raises(InputError) as refusal:
-        LocalModel(Choice("/a/model/that/is/never/looked/for", "cuda"))
+        LocalModel(ModelSpec("/a/model/that/is/never/looked/for", "cuda"))
     device, (note,) = choose_device("auto")
     assert remedy in str(refusal.value) and remedy in note and device.type == "cpu"
 
@@ -173,7 +173,7 @@ def test_the_kernel_equals_pytorchs_attention(device, shape, options):
 
 
 def test_a_graph_that_cannot_be_recorded_costs_one_step(zoo, device, monkeypatch):
-    monkeypatch.setattr(graphs, "Recorder", lambda: 1 / 0)
+    monkeypatch.setattr(graphs, "GraphCapturer", lambda: 1 / 0)
     model, footprint = loaded(zoo.draft, mode="graphs", device=device)
     assert model.route.name == "short" and "'graphs' failed" in footprint.notes[0]
 

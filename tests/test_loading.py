@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.loading import LocalModel
-from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.passes.runner import Feed
+from specfed_mpi.models.spec import ModelSpec
 
 TURNS = "{% for m in messages %}{{ m.content }}END{% endfor %}"
 ROLES = (
@@ -125,7 +125,7 @@ def test_a_stray_float32_tensor(tmp_path, extra, shape):
     save_file(
         tensors | {extra: torch.rand(shape)}, tmp_path / "model.safetensors", {"format": "pt"}
     )
-    local = LocalModel(Choice(name, "cpu"))
+    local = LocalModel(ModelSpec(name, "cpu"))
     assert 2 <= local.fetch().weight_bytes / model.num_parameters() < 2.3
     exercise(load(name), lambda tokens: oracle.logits(name, tokens), rounds=2)
     local._mode = "plain"

@@ -16,7 +16,7 @@ from specfed_mpi.protocols.likelihoods import Likelihoods, MeanInquiry, look_up
 from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, uniform
 from specfed_mpi.protocols.paper import Uplink, verify
 from specfed_mpi.protocols.sampling import probabilities
-from specfed_mpi.protocols.types import Draws, Place, Sampling, Terms
+from specfed_mpi.protocols.types import Draws, Place, Sampling, SamplingParams
 from specfed_mpi.transport.wire import Wire
 
 seeds = st.integers(0, 2**31)
@@ -160,12 +160,12 @@ def test_a_decision_is_always_the_argmax(seed, workers, size, reach, cap):
     scores[:, random.integers(size)] += 0.125
     weights = random.choice([0, 0.25, 1], workers) + np.eye(workers)[0]
     draws, race = draws_of(scores.log(), Sampling(temperature=0)), Race(WIRE, reach, cap, IDS)
-    terms = Terms(draws.sampling, tuple(weights.tolist()))
+    params = SamplingParams(draws.sampling, tuple(weights.tolist()))
     truth = 2 * np.argmax(
         sum(w * p.double().numpy() for w, p in zip(weights, scores_of(draws), strict=True))
     )
     decisions = [
-        winner(terms, dict(enumerate(sent(race, draws, width)))) for width in range(1, ASKS + 1)
+        winner(params, dict(enumerate(sent(race, draws, width)))) for width in range(1, ASKS + 1)
     ]
     assert set(decisions) <= {truth, None}
     assert decisions[-1] == truth

@@ -18,8 +18,8 @@ from runners import card_of, exercise, load, loaded, runner_of
 from transformers import AutoModelForCausalLM
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models import quantised
-from specfed_mpi.models.runner import Feed
+from specfed_mpi.models.checkpoints import quantised
+from specfed_mpi.models.passes.runner import Feed
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.08}
 

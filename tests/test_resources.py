@@ -11,7 +11,7 @@ from specfed_mpi.drafting import sources
 from specfed_mpi.drafting.costs import Cost
 from specfed_mpi.engine.describing import wants_draft
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.cache import BLOCK
+from specfed_mpi.models.passes.cache import BLOCK
 from specfed_mpi.settings import Settings
 from specfed_mpi.system.machine import Machine
 from specfed_mpi.system.resources import Footprint, share_out

@@ -14,7 +14,7 @@ from mpi_jobs import Run
 from specfed_mpi.errors import InputError, Stopped
 from specfed_mpi.job.console import Progress
 from specfed_mpi.merge import merge
-from specfed_mpi.models import files
+from specfed_mpi.models.checkpoints import files
 from specfed_mpi.records import metrics
 
 

@@ -12,10 +12,10 @@ from runners import exercise, load, loaded, runner_of
 from transformers import AutoModelForImageTextToText, masking_utils
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models import flat, recurrent, routes
-from specfed_mpi.models.batch import Batch
 from specfed_mpi.models.cpu import elementwise, matmul
 from specfed_mpi.models.cpu.pages import CpuPages
+from specfed_mpi.models.passes import flat, recurrent, routes
+from specfed_mpi.models.passes.batch import Batch
 
 # A type for each kind of layer, and the route that it must take.
 SAMPLE = {

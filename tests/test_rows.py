@@ -9,7 +9,7 @@ import tiny
 from runners import card_of
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.chat import PromptEncoder
+from specfed_mpi.models.text.chat import PromptEncoder
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.settings import Settings
 

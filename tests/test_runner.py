@@ -9,11 +9,11 @@ import torch
 from runners import exercise, load
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models import routes
-from specfed_mpi.models.attention import Layer
 from specfed_mpi.models.cpu import tile
 from specfed_mpi.models.cpu.pages import CpuPages
-from specfed_mpi.models.runner import Feed, Runner
+from specfed_mpi.models.passes import routes
+from specfed_mpi.models.passes.attention import Layer
+from specfed_mpi.models.passes.runner import Feed, Runner
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

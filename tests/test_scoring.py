@@ -100,7 +100,7 @@ def test_a_long_plain_text_is_scored_in_windows(world, tmp_path, job_on):
 
 
 def test_choices_share_their_prompt_and_the_best_is_the_answer(world, zoo, job_on, monkeypatch):
-    from specfed_mpi.models.runner import Runner
+    from specfed_mpi.models.passes.runner import Runner
 
     passes, add = [], Runner._run
     monkeypatch.setattr(

@@ -63,7 +63,7 @@ def test_agreement_is_each_workers_own_draw(run, zoo):
     ],
 )
 def test_the_report_opens_with_the_verdict(
-    run, tmp_path, monkeypatch, capsys, rights, opening, rival
+    run, tmp_path, monkeypatch, capsys, rights, reader_config, rival
 ):
     for name, right in zip(("", "member-1", "member-2"), rights, strict=True):
         texts = ["so #### 7"] * right + ["<b>8"] * (20 - right)
@@ -75,7 +75,7 @@ def test_the_report_opens_with_the_verdict(
         )
     assert call(monkeypatch, tmp_path / "made-") == 0
     sentence = capsys.readouterr().out.splitlines()[0]
-    assert sentence.startswith(opening) and f"for {rival}, on 20 prompts" in sentence
+    assert sentence.startswith(reader_config) and f"for {rival}, on 20 prompts" in sentence
     page = Page(tmp_path / "made-/report/report.html")
     assert page.text.index(sentence) < page.text.index("Quality") < page.text.index("Speed")
     marks = [attributes.get("class") for _, attributes in page.tags]

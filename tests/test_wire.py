@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specfed_mpi.protocols.types import Candidates, Sampling, Terms
+from specfed_mpi.protocols.types import Candidates, Sampling, SamplingParams
 from specfed_mpi.transport import wire
 from specfed_mpi.transport.wire import Admission, Cover, Entry, Message, Operation, Question, Wire
 
@@ -17,10 +17,10 @@ def ids_below(limit):
 @given(st.data(), id_limits, st.sampled_from([1, 8, 9, 70]))
 def test_rounds_and_questions_survive_the_wire(data, limit, workers):
     tokens, mask = st.lists(ids_below(limit)), st.integers(1, 2**workers - 1)
-    terms = st.builds(
-        Terms, st.just(Sampling(0.5)), st.tuples(scores), u32, u32, st.none(), st.text()
+    params = st.builds(
+        SamplingParams, st.just(Sampling(0.5)), st.tuples(scores), u32, u32, st.none(), st.text()
     )
-    admissions = st.builds(Admission, u16, mask, terms, u32, tokens)
+    admissions = st.builds(Admission, u16, mask, params, u32, tokens)
     entries = st.builds(Entry, u16, mask, u32, u16, tokens)
     asked = st.lists(st.builds(Question, u16, mask, u32, u32, tokens))
     parts = st.lists(u16), st.lists(admissions), st.lists(entries), asked, st.booleans()

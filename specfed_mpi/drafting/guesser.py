@@ -30,7 +30,7 @@ class Guesser:
 
     def _revise(self, sequence: Sequence, node: Node) -> None:
         """The workers that have answered know better than any other source."""
-        guesses, earlier = leaders(sequence.request.terms, node.answers), node.children
+        guesses, earlier = leaders(sequence.request.params, node.answers), node.children
         for child in earlier.values():
             if child.guess and child.guess.source != "worker" and not node.heard:
                 self.chances.observe(child.guess.evidence, child.guess.token == guesses[0].token)

@@ -10,7 +10,7 @@ from specfed_mpi.drafting.staging import STAGE_ROWS, Stage, draft_ahead
 from specfed_mpi.engine.scheduler import Scheduler
 from specfed_mpi.engine.sequence import Sequence
 from specfed_mpi.engine.tree import Spot
-from specfed_mpi.engine.workers import Flight, Plan
+from specfed_mpi.engine.workers import PendingRound, Plan
 from specfed_mpi.protocols.types import Guess
 from specfed_mpi.settings import AUTO_GAMMA, MOST_ROUNDS
 
@@ -61,14 +61,14 @@ class Policy(ABC):
         if self.guesser.draft:
             self.guesser.draft.share_cores(are_workers_busy)
 
-    def use_the_wait(self, sequences: list[Sequence], flight: Flight) -> None:
+    def use_the_wait(self, sequences: list[Sequence], flight: PendingRound) -> None:
         """Before the server waits for this flight."""
         forecast = self.forecast
         if forecast.stages > 1:
             trip = forecast.round_seconds(forecast.everyone, STAGE_ROWS * len(sequences))
             draft_ahead(self.guesser, sequences, flight.sent_at + trip)
 
-    def learn_costs(self, flight: Flight) -> None:
+    def learn_costs(self, flight: PendingRound) -> None:
         forecast = self.forecast
         for cost, reply in zip(forecast.workers, flight.replies, strict=True):
             cost.observe(reply.rows, reply.seconds)

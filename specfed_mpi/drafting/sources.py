@@ -6,8 +6,8 @@ from specfed_mpi.drafting.costs import Cost
 from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.engine.sequence import Sequence
 from specfed_mpi.errors import JobEnd
-from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.card import Card
+from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.protocols.types import Guess
 from specfed_mpi.system.threads import use_threads
 from specfed_mpi.worker.reader import Guessing, Path, Reader
@@ -38,8 +38,8 @@ class DraftModel:
         for sequence in dict(places):
             view, sequence.undrafted = sequence.views[DRAFT], 0
             if not view.is_admitted:
-                terms, view.is_admitted = sequence.request.terms_of(DRAFT), True
-                reader.admit(sequence.slot, terms, sequence.sample, view.prompt)
+                params, view.is_admitted = sequence.request.params_of(DRAFT), True
+                reader.admit(sequence.slot, params, sequence.sample, view.prompt)
             reader.commit(sequence.slot, sequence.news(view))
         try:
             runs = reader.draft([Path(s.slot, path, 1) for s, path in places], self._guessing)

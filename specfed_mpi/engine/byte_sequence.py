@@ -4,7 +4,7 @@ import codecs
 
 from specfed_mpi.engine.request import Request
 from specfed_mpi.engine.sequence import Output, Position, Sequence
-from specfed_mpi.models.spelling import END, Speller
+from specfed_mpi.models.text.spelling import END, Speller
 
 SLACK = 8  # tokens that a context may have beyond the tokenizer's own, or that a byte may add
 _RECOUNT_BYTES, _RECOUNT_SHARE = 32, 8  # between counts: this many, or an eighth of the text

@@ -27,7 +27,7 @@ from specfed_mpi.system.machine import Machine, this_machine
 from specfed_mpi.system.resources import Footprint, share_out
 from specfed_mpi.system.threads import use_threads
 from specfed_mpi.transport.wire import Wire
-from specfed_mpi.worker.opening import Opening
+from specfed_mpi.worker.reader_config import ReaderConfig
 from specfed_mpi.worker.scorer import Assignment, warm_up
 
 if TYPE_CHECKING:  # a server without a draft is spared its imports
@@ -122,12 +122,12 @@ class Deployment:
         _ = self.engine
         return [note for footprint in self._footprints if footprint for note in footprint.notes]
 
-    def _opening(self, model: int) -> Opening:
-        return self.unit.opening(model, self.resources.blocks, self.resources.states)
+    def _reader_config(self, model: int) -> ReaderConfig:
+        return self.unit.reader_config(model, self.resources.blocks, self.resources.states)
 
     def _start_draft(self, cost: Cost) -> DraftModel:
         assert self._draft
-        reader = self._opening(DRAFT).reader(self._draft)
+        reader = self._reader_config(DRAFT).reader(self._draft)
         warm_up(self._protocol.guesses, reader.ids_on_device)
         threads = self.resources.threads[0], self.resources.spare_threads
         return DraftModel(reader, self._draft.card, cost, self._protocol.guesses, threads)
@@ -135,7 +135,7 @@ class Deployment:
     def _assignment(self, worker: int) -> Assignment:
         sharers = next(group for group in self.resources.turns if worker in group)
         half = self._protocol.worker_half(worker)
-        return Assignment(worker, sharers, self._opening(worker), self._wire, half)
+        return Assignment(worker, sharers, self._reader_config(worker), self._wire, half)
 
     @cached_property
     def engine(self) -> Engine:

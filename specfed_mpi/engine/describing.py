@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from specfed_mpi.engine.federation import Federation
-from specfed_mpi.models.choice import Choice
+from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.settings import DEFAULT_DRAFT, DEFAULT_WORKERS, Settings
 from specfed_mpi.system.launch import large_imports
 from specfed_mpi.system.machine import Machine, this_machine
@@ -33,7 +33,7 @@ def wants_draft(settings: Settings, machines: list[Machine], samples: int | None
 
 
 def describe(
-    settings: Settings, federation: Federation, choices: list[Choice], samples: int | None = None
+    settings: Settings, federation: Federation, specs: list[ModelSpec], samples: int | None = None
 ) -> "Deployment":
     """choices: by rank. torch is imported only here, so that bad input is refused at once."""
     link, drafts = federation.link, list[Any]()
@@ -50,10 +50,10 @@ def describe(
             if wants_draft(settings, machines, samples):
                 from specfed_mpi.models.loading import LocalModel
 
-                drafts.append(LocalModel(choices[0]))
+                drafts.append(LocalModel(specs[0]))
 
-    cards = federation.call("describe", [(c,) for c in choices[1:]], import_and_describe_draft)
+    cards = federation.call("describe", [(c,) for c in specs[1:]], import_and_describe_draft)
     from specfed_mpi.engine.deployment import Deployment
 
     draft = drafts[0] if drafts else None
-    return Deployment(settings, federation, cards, draft, choices[0].format_version)
+    return Deployment(settings, federation, cards, draft, specs[0].format_version)

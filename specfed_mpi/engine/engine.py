@@ -129,7 +129,7 @@ class Engine(Stepper[Request, Sequence]):
             positions += new
             for at, position in enumerate(new, len(sequence.tokens) - len(new)):
                 top = request.logprobs or 0
-                inquiry = inquiry_for(request.terms, position.symbol, top, self._unit.ids)
+                inquiry = inquiry_for(request.params, position.symbol, top, self._unit.ids)
                 inquiries.append(OpenInquiry(sequence, at, inquiry))
         results = yield from self._resolve(inquiries, report, set(known))
         for position, found in zip(positions, results, strict=True):

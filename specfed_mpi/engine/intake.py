@@ -9,12 +9,12 @@ from specfed_mpi.engine.byte_sequence import SLACK
 from specfed_mpi.engine.request import DRAFT, Request
 from specfed_mpi.engine.units import ByteUnit, Unit
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.card import Card
-from specfed_mpi.models.chat import PromptEncoder
-from specfed_mpi.models.text import Decoder
+from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.models.text.chat import PromptEncoder
+from specfed_mpi.models.text.decoding import Decoder
 from specfed_mpi.prompts.prompt import Prompt
-from specfed_mpi.protocols.types import Penalties, Sampling, Terms
+from specfed_mpi.protocols.types import Penalties, Sampling, SamplingParams
 from specfed_mpi.settings import REQUEST_SETTINGS, Settings
 
 Own = dict[str, Any]  # a request's settings
@@ -53,7 +53,7 @@ class Intake:
 
     def render(self, prompt: Prompt) -> dict[str, str]:
         """By worker's name and rank. Refuses what is wrong with a prompt's shape or settings."""
-        self.terms(prompt, own := self.own(prompt))
+        self.params(prompt, own := self.own(prompt))
         if prompt.token_ids:
             return {}
         return {
@@ -80,11 +80,11 @@ class Intake:
             )
         return penalties
 
-    def terms(self, prompt: Prompt, own: Own, healed: str = "") -> Terms:
+    def params(self, prompt: Prompt, own: Own, healed: str = "") -> SamplingParams:
         is_product = own["combine"] == "product"
         on_models = self.settings.temperature_on == "models" and not is_product  # the same there
         filters = own["top_k"], own["top_p"], own["min_p"]
-        return Terms(
+        return SamplingParams(
             Sampling(own["temperature"], on_models, *filters, is_product),
             tuple(own["weights"]),
             own["seed"],
@@ -144,7 +144,7 @@ class Intake:
 
     def on_bytes(self, prompt: Prompt, samples: list[int], own: Own) -> Request:
         assert isinstance(self.unit, ByteUnit)
-        request = Request(prompt, samples, self.terms(prompt, own), {}, own["max_new_tokens"])
+        request = Request(prompt, samples, self.params(prompt, own), {}, own["max_new_tokens"])
         request.stops, request.logprobs = own["stop"], own["logprobs"]
         for worker in (workers := self.workers(own)):
             tokens, given = self._before_bytes(prompt, worker, worker)
@@ -173,8 +173,8 @@ class Intake:
                 tokens[DRAFT] = self._draft_tokens(prompt, heaviest, bool(healed))
         distinct: dict[Tokens, Tokens] = {}  # so that equal prompts are one object
         shared = {m: distinct.setdefault(key := tuple(read), key) for m, read in tokens.items()}
-        terms, limit = self.terms(prompt, own, healed), own["max_new_tokens"]
-        return Request(prompt, samples, terms, shared, limit, room, own["stop"], own["logprobs"])
+        params, limit = self.params(prompt, own, healed), own["max_new_tokens"]
+        return Request(prompt, samples, params, shared, limit, room, own["stop"], own["logprobs"])
 
     def requests(
         self, prompts: Iterable[Prompt], done: Container[tuple[int, int]] = ()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from specfed_mpi.models.cache import Tokens, keyed_blocks
+from specfed_mpi.models.passes.cache import Tokens, keyed_blocks
 from specfed_mpi.prompts.prompt import Prompt
-from specfed_mpi.protocols.types import Sampling, Terms
+from specfed_mpi.protocols.types import Sampling, SamplingParams
 
 DRAFT = -1  # stands for the draft model where workers have their numbers
 
@@ -14,7 +14,7 @@ DRAFT = -1  # stands for the draft model where workers have their numbers
 class Request:
     prompt: Prompt
     samples: list[int]
-    terms: Terms = field(default_factory=lambda: Terms(Sampling(), ()))
+    params: SamplingParams = field(default_factory=lambda: SamplingParams(Sampling(), ()))
     tokens: dict[int, Tokens] = field(default_factory=dict)  # by the models that read it
     max_new_tokens: int = 0
     context_left: int = 0
@@ -26,8 +26,8 @@ class Request:
     rooms: dict[int, int] = field(default_factory=dict)
     spelled: bytes = b""  # the first worker's prompt
 
-    def terms_of(self, model: int) -> Terms:
-        return self.terms._replace(healed=self.given[model]) if self.given else self.terms
+    def params_of(self, model: int) -> SamplingParams:
+        return self.params._replace(healed=self.given[model]) if self.given else self.params
 
     @cached_property
     def shared_blocks(self) -> dict[int, list[bytes]]:

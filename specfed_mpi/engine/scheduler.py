@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.engine.sequence import Sequence
-from specfed_mpi.models.cache import BLOCK, blocks_for
+from specfed_mpi.models.passes.cache import BLOCK, blocks_for
 
 _PROMPT_TOKENS_PER_ROUND = 1024  # keeps a round short, and so the answer to a signal quick
 _ERRORS_PER_ROUND = 1024

@@ -55,7 +55,7 @@ class Text:
 
 
 @dataclass(eq=False)
-class Sheet:
+class ScoreRequest:
     """One row of the output: a reference, or a prompt's choices."""
 
     prompt: Prompt
@@ -69,13 +69,13 @@ class Sheet:
 class _Passage(Sequence):
     """A window, as the scheduler sees it: a sequence that has all but its last token."""
 
-    def __init__(self, sheet: Sheet, window: Window) -> None:
-        super().__init__(window.request, sheet.sample, set())
-        self.sheet, self.window = sheet, window
+    def __init__(self, score_request: ScoreRequest, window: Window) -> None:
+        super().__init__(window.request, score_request.sample, set())
+        self.score_request, self.window = score_request, window
         self.held, self.limit = window.held, window.held + 1
 
 
-class ScoringEngine(Stepper[Sheet, Sheet]):
+class ScoringEngine(Stepper[ScoreRequest, ScoreRequest]):
     def __init__(
         self,
         new_scheduler: Callable[[], Scheduler],
@@ -85,29 +85,29 @@ class ScoringEngine(Stepper[Sheet, Sheet]):
         super().__init__(new_scheduler, workers)
         self._ids = ids
 
-    def _sequences(self, task: Sheet) -> Iterator[Sequence]:
+    def _sequences(self, task: ScoreRequest) -> Iterator[Sequence]:
         windows = [window for text in task.texts for window in text.windows]
         windows = windows or [Window(Request(task.prompt, [], error=task.error), [], 0, 0)]
         task.open_windows = len(windows)
         return (_Passage(task, window) for window in windows)
 
-    def step(self) -> Step[Sheet]:
+    def step(self) -> Step[ScoreRequest]:
         passages = [sequence for sequence in self._schedule() if isinstance(sequence, _Passage)]
-        report, sheets = None, []
+        report, score_requests = None, []
         if passages:
             self._launch(self._score(passages))
             while not (report := self._resume()):
                 pass
         for passage in self._retire():
             assert isinstance(passage, _Passage)
-            sheet = passage.sheet
-            sheet.error, sheet.began = (
-                sheet.error or passage.error,
-                sheet.began or passage.admitted_at,
+            score_request = passage.score_request
+            score_request.error, score_request.began = (
+                score_request.error or passage.error,
+                score_request.began or passage.admitted_at,
             )
-            sheet.open_windows -= 1
-            sheets += [] if sheet.open_windows else [sheet]
-        return Step(sheets, report)
+            score_request.open_windows -= 1
+            score_requests += [] if score_request.open_windows else [score_request]
+        return Step(score_requests, report)
 
     def _score(self, passages: list[_Passage]) -> Round:
         # Each worker also sends its own likeliest token, which mostly settles `is_greedy`.
@@ -135,7 +135,7 @@ class ScoringEngine(Stepper[Sheet, Sheet]):
     def _inquiries(self, passage: _Passage, answers: list[Answers]) -> list[OpenInquiry]:
         request, inquiries = passage.request, []
         for position, token in enumerate(passage.window.tokens):
-            inquiry = inquiry_for(request.terms, token, request.logprobs or 0, self._ids)
+            inquiry = inquiry_for(request.params, token, request.logprobs or 0, self._ids)
             inquiry.hear(answers[position])
             inquiries.append(OpenInquiry(passage, position, inquiry))
         if not any(one.inquiry.is_surely_beaten() for one in inquiries):

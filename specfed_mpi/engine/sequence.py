@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from specfed_mpi.engine.request import DRAFT, Request
 from specfed_mpi.engine.tree import Node
-from specfed_mpi.models.cache import Tokens
-from specfed_mpi.models.text import TextStream
+from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.models.text.decoding import TextStream
 from specfed_mpi.protocols.likelihoods import Likelihoods
-from specfed_mpi.protocols.types import Ballot, Candidates, Guess, Place, Verdict
+from specfed_mpi.protocols.types import Candidates, Guess, Place, PositionAnswers, Verdict
 
 
 @dataclass(slots=True)
@@ -84,16 +84,18 @@ class Sequence:
         for view in self.views.values():
             view.is_admitted, view.synced = False, 0
 
-    def ballot(self) -> Ballot | None:
+    def ballot(self) -> PositionAnswers | None:
         """The first uncommitted position, if every worker has answered for it."""
-        root, terms = self.root, self.request.terms
+        root, params = self.root, self.request.params
         if self.finish_reason or self.is_asking or len(root.answers) < len(self.workers):
             return None
         guess = None
         if (child := next(iter(root.children.values()), None)) and child.guess:
             guess = child.guess if child.is_planned else replace(child.guess, source="none")
-        place = Place(terms.seed, terms.prompt, self.sample, len(self.tokens))
-        return Ballot(terms, place, {w: root.answers[w] for w in self.workers}, guess, self.asks)
+        place = Place(params.seed, params.prompt, self.sample, len(self.tokens))
+        return PositionAnswers(
+            params, place, {w: root.answers[w] for w in self.workers}, guess, self.asks
+        )
 
     def widen(self, later: dict[int, Candidates]) -> None:
         """Adds the answers to another ask about the first uncommitted position."""

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 from specfed_mpi.engine.scheduler import Scheduler
 from specfed_mpi.engine.sequence import Sequence
-from specfed_mpi.engine.workers import Ask, Flight, Workers
+from specfed_mpi.engine.workers import Ask, PendingRound, Workers
 from specfed_mpi.protocols.likelihoods import Inquiry, Likelihoods
 from specfed_mpi.transport.wire import Operation
 
@@ -19,13 +19,13 @@ Result = TypeVar("Result")
 @dataclass
 class RoundReport:
     batch_size: int
-    flight: Flight
+    flight: PendingRound
     gamma: int = 0
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
     committed_tokens: int = 0
     second_asks: int = 0
-    later_flights: list[Flight] = field(default_factory=list)
+    later_flights: list[PendingRound] = field(default_factory=list)
 
 
 @dataclass
@@ -41,7 +41,7 @@ class OpenInquiry(NamedTuple):
 
 
 class Wait(NamedTuple):
-    flight: Flight
+    flight: PendingRound
     sequences: set[Sequence]  # that the round is not yet done with
     is_scoring: bool = False
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from specfed_mpi.models.cache import Tokens
+from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.protocols.types import Guess
 
 

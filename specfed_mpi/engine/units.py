@@ -10,11 +10,11 @@ from specfed_mpi.engine.request import DRAFT, Request
 from specfed_mpi.engine.sequence import Sequence, TokenSequence
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.card import Card
-from specfed_mpi.models.spelling import END, SYMBOLS, Speller
-from specfed_mpi.models.text import Decoder, Misfits, TextStream
-from specfed_mpi.models.vocabulary import Vocabulary, whole_view
+from specfed_mpi.models.text.decoding import Decoder, Misfits, TextStream
+from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
+from specfed_mpi.models.text.vocabulary import Vocabulary, whole_view
 from specfed_mpi.settings import Settings
-from specfed_mpi.worker.opening import Opening
+from specfed_mpi.worker.reader_config import ReaderConfig
 
 Cards = dict[int, Card]  # by worker, then the draft's
 _WAY_BYTES = 16
@@ -41,10 +41,10 @@ class TokenUnit:
                 "none of those is generated. --unit byte keeps them, under --protocol exact."
             ]
 
-    def opening(self, model: int, blocks: int, states: int) -> Opening:
+    def reader_config(self, model: int, blocks: int, states: int) -> ReaderConfig:
         if model != DRAFT:
-            return Opening(self._vocabulary.worker_view(model), blocks, states)
-        return Opening(self._draft_view, blocks, states, None, self.translate, self.misfits)
+            return ReaderConfig(self._vocabulary.worker_view(model), blocks, states)
+        return ReaderConfig(self._draft_view, blocks, states, None, self.translate, self.misfits)
 
     def prepare(self) -> None:
         """Tokens need no tables."""
@@ -53,7 +53,7 @@ class TokenUnit:
         return draft_tokens
 
     def sequence(self, request: Request, sample: int) -> Sequence:
-        text = TextStream(self.decoder, request.stops, request.terms.healed)
+        text = TextStream(self.decoder, request.stops, request.params.healed)
         return TokenSequence(request, sample, self._vocabulary.end_tokens, text)
 
     def describe(self, symbol: int) -> dict[str, Any]:
@@ -85,8 +85,8 @@ class ByteUnit:
     def decoder(self) -> Decoder:
         return Decoder(self._cards[0].tokenizer)
 
-    def opening(self, model: int, blocks: int, states: int) -> Opening:
-        return Opening(whole_view(self._cards[model]), blocks, states, self._alphabet)
+    def reader_config(self, model: int, blocks: int, states: int) -> ReaderConfig:
+        return ReaderConfig(whole_view(self._cards[model]), blocks, states, self._alphabet)
 
     def prepare(self) -> None:
         for speller in self._workers:

@@ -38,9 +38,11 @@ def _admissions(sequence: Sequence, workers: Iterable[int]) -> list[Admission]:
     new = [worker for worker in workers if not sequence.workers[worker].is_admitted]
     for worker in new:
         sequence.workers[worker].is_admitted = True
-    masks = _masks(((sequence.request.terms_of(w), sequence.workers[w].prompt), w) for w in new)
+    masks = _masks(((sequence.request.params_of(w), sequence.workers[w].prompt), w) for w in new)
     slot, sample = sequence.slot, sequence.sample
-    return [Admission(slot, mask, terms, sample, prompt) for (terms, prompt), mask in masks.items()]
+    return [
+        Admission(slot, mask, params, sample, prompt) for (params, prompt), mask in masks.items()
+    ]
 
 
 def _chains(spots: list[Spot], bit: int) -> list[list[Spot]]:
@@ -94,7 +96,7 @@ class Ask(NamedTuple):
 
 
 @dataclass
-class Flight:
+class PendingRound:
     """A request, and in time its replies."""
 
     request_bytes: int
@@ -129,14 +131,14 @@ class Workers:
         self._next = Message(starts_afresh=True)
         self._federation.link.forget()
 
-    def _send(self, operation: Operation, began: float) -> Flight:
+    def _send(self, operation: Operation, began: float) -> PendingRound:
         message, self._next = self._next, Message()
         message.operation = operation
         self._federation.link.broadcast(request := self._wire.encode(message))
         now = time.perf_counter()
-        return Flight(len(request), now - began, now)
+        return PendingRound(len(request), now - began, now)
 
-    def wait(self, flight: Flight) -> None:
+    def wait(self, flight: PendingRound) -> None:
         """For the oldest flight."""
         began = time.perf_counter()
         flight.replies = self._federation.gather()
@@ -145,7 +147,7 @@ class Workers:
         flight.gap_seconds = now - earlier
         flight.reply_bytes = [REPLY_HEADER.size + len(reply.data) for reply in flight.replies]
 
-    def submit(self, plan: Plan) -> Flight:
+    def submit(self, plan: Plan) -> PendingRound:
         began, message = time.perf_counter(), self._next
         asked: list[list[list[Node]]] = [[] for _ in range(self._federation.size)]
         for sequence, spots in plan.spots.items():
@@ -168,7 +170,7 @@ class Workers:
         flight.chains = asked
         return flight
 
-    def collect(self, flight: Flight) -> None:
+    def collect(self, flight: PendingRound) -> None:
         """Adds each answer to its node."""
         for worker, chains in enumerate(flight.chains):
             data = flight.replies[worker].data
@@ -181,7 +183,7 @@ class Workers:
             flight.positions.append(len(nodes))
         flight.chains = []
 
-    def submit_texts(self, asks: list[Ask]) -> Flight:
+    def submit_texts(self, asks: list[Ask]) -> PendingRound:
         """Each ask names the symbols that follow a new sequence's prompt."""
         began = time.perf_counter()
         for ask in asks:
@@ -189,7 +191,7 @@ class Workers:
             self._next.questions += ask.questions()
         return self._send(Operation.READ, began)
 
-    def text_answers(self, flight: Flight, asks: list[Ask]) -> list[list[Answers]]:
+    def text_answers(self, flight: PendingRound, asks: list[Ask]) -> list[list[Answers]]:
         """For each ask, by position."""
         decoded = [self._wire.decode_candidates(reply.data) for reply in flight.replies]
         flight.positions, replies = list(map(len, decoded)), list(map(iter, decoded))
@@ -198,7 +200,7 @@ class Workers:
             for ask in asks
         ]
 
-    def ask(self, operation: Operation, asks: list[Ask]) -> Flight:
+    def ask(self, operation: Operation, asks: list[Ask]) -> PendingRound:
         began = time.perf_counter()
         for ask in asks:
             views = ask.sequence.workers
@@ -209,7 +211,7 @@ class Workers:
             self._next.questions += ask.questions()
         return self._send(operation, began)
 
-    def answers(self, flight: Flight, asks: list[Ask]) -> list[Answers]:
+    def answers(self, flight: PendingRound, asks: list[Ask]) -> list[Answers]:
         """Each ask's, by worker."""
         replies = [iter(self._wire.decode_candidates(reply.data)) for reply in flight.replies]
         flight.replies = []  # a step's report keeps its flights, and whole distributions are large

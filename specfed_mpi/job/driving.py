@@ -51,7 +51,7 @@ class Driver:
 
     def run(self, on_step: OnStep, done: set[tuple[int, int]]) -> None:
         """done: (index, sample) of those to leave out. Whatever happens, the engine ends idle."""
-        from specfed_mpi.engine.sheets import SheetMaker
+        from specfed_mpi.engine.score_intake import ScoreIntake
 
         deployment, prompts = self._deployment, self._watched_prompts()
         for note in deployment.loading_notes:
@@ -60,7 +60,9 @@ class Driver:
         progress = Progress(self._console, self.total, len(done), self._settings.max_new_tokens)
         with closing(progress), deployment.federation.link.heartbeat.demanding():
             if self._settings.is_scoring:
-                deployment.scoring_engine.add(SheetMaker(self._intake).sheets(prompts, done))
+                deployment.scoring_engine.add(
+                    ScoreIntake(self._intake).score_requests(prompts, done)
+                )
                 self._drain(deployment.scoring_engine, rows.scored, on_step, progress)
             else:
                 deployment.engine.add(self._intake.requests(prompts, done))

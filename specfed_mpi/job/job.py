@@ -44,16 +44,16 @@ def _library_versions() -> dict[str, str]:
 
 def run_job(settings: Settings, link: Link, stop: StopSignal) -> None:
     precedent = resuming.precedent_of(settings)
-    settings, choices = (
+    settings, specs = (
         resuming.continued(settings, precedent),
-        resuming.model_choices(settings, precedent),
+        resuming.model_specs(settings, precedent),
     )
     with stop.interruptible():
-        selection = Selection(settings, format_version=choices[0].format_version)
+        selection = Selection(settings, format_version=specs[0].format_version)
     out = Path(settings.out).expanduser() if settings.out else folders.new_folder()
     job = Job(settings, selection, out, Console(), psutil.Process().create_time())
     try:
-        job.run(lambda: describe(settings, Federation(link, stop), choices, selection.samples))
+        job.run(lambda: describe(settings, Federation(link, stop), specs, selection.samples))
     except Stopped:
         raise Stopped(
             "Stopped by a signal. Finished generations are saved. "

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from specfed_mpi.models.choice import Choice
+from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.records.folder import shard_folders
 from specfed_mpi.records.manifest import (
     VERSION_1_SETTINGS,
@@ -42,10 +42,10 @@ def continued(settings: Settings, precedent: Manifest | None) -> Settings:
     )
 
 
-def model_choices(settings: Settings, precedent: Manifest | None = None) -> list[Choice]:
+def model_specs(settings: Settings, precedent: Manifest | None = None) -> list[ModelSpec]:
     """By rank. A model keeps its recorded revision and arithmetic, unless others are named."""
     records = [precedent["draft"], *precedent["workers"]] if precedent else []
-    choices, version = [], precedent["format_version"] if precedent else None
+    specs, version = [], precedent["format_version"] if precedent else None
     for rank, name in enumerate([settings.draft, *settings.workers]):
         record, revision, dtype = records[rank : rank + 1], "", settings.dtype[rank]
         if (
@@ -56,8 +56,8 @@ def model_choices(settings: Settings, precedent: Manifest | None = None) -> list
             revision = record[0]["revision"]
             dtype = record[0]["arithmetic"] if dtype == "auto" else dtype
         options = settings.device[rank], dtype, settings.gpu_mode, settings.allow_pickle
-        choices.append(Choice(name, *options, revision, version))
-    return choices
+        specs.append(ModelSpec(name, *options, revision, version))
+    return specs
 
 
 def input_difference(earlier: Manifest, settings: Settings, selection: "Selection") -> str | None:

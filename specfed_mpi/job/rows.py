@@ -10,7 +10,7 @@ from specfed_mpi.records.schema import FINISH_REASONS, SOURCES
 
 if TYPE_CHECKING:
     from specfed_mpi.engine.request import Request
-    from specfed_mpi.engine.scoring import Sheet, Text
+    from specfed_mpi.engine.scoring import ScoreRequest, Text
     from specfed_mpi.engine.sequence import Sequence
     from specfed_mpi.engine.stepping import RoundReport
     from specfed_mpi.protocols.likelihoods import Likelihoods
@@ -130,14 +130,14 @@ class RowMaker:
 
         return Finished(row, tables)
 
-    def scored(self, sheet: "Sheet") -> Finished:
-        prompt = sheet.prompt
-        if sheet.error:
-            row = _row(prompt, sheet.sample, "", [], "error", error=sheet.error)
+    def scored(self, score_request: "ScoreRequest") -> Finished:
+        prompt = score_request.prompt
+        if score_request.error:
+            row = _row(prompt, score_request.sample, "", [], "error", error=score_request.error)
             return Finished(row, lambda: self._tables(row, None, [], 0.0, math.nan))
-        best: Text = max(sheet.texts, key=lambda text: text.logprob)
+        best: Text = max(score_request.texts, key=lambda text: text.logprob)
         request, found = best.windows[0].request, list(zip(best.symbols, best.found, strict=True))
-        row = _row(prompt, sheet.sample, best.content, best.token_ids, "stop") | {
+        row = _row(prompt, score_request.sample, best.content, best.token_ids, "stop") | {
             "logprob": _finite(best.logprob),
             "worker_logprobs": best.worker_logprobs,
             "is_greedy": all(window.is_greedy for window in best.windows),
@@ -145,11 +145,13 @@ class RowMaker:
         }
         if prompt.choices:
             row["choices"] = prompt.choices
-            row["choice_logprobs"] = [_finite(text.logprob) for text in sheet.texts]
-            row["choice_worker_logprobs"] = [text.worker_logprobs for text in sheet.texts]
+            row["choice_logprobs"] = [_finite(text.logprob) for text in score_request.texts]
+            row["choice_worker_logprobs"] = [text.worker_logprobs for text in score_request.texts]
         if request.logprobs is not None:
             row["logprobs"] = self._entries(found, request.logprobs)
-        return Finished(row, lambda: self._tables(row, request, found, sheet.began, math.nan))
+        return Finished(
+            row, lambda: self._tables(row, request, found, score_request.began, math.nan)
+        )
 
 
 def round_row(report: "RoundReport", critical_path: Callable[[list[float]], float]) -> Row:

@@ -55,7 +55,7 @@ class Session:
 
     def load(self, given: dict[str, Any]) -> None:
         settings = settings_from(given)
-        self._deployment = describe(settings, self._federation, resuming.model_choices(settings))
+        self._deployment = describe(settings, self._federation, resuming.model_specs(settings))
         _ = self._deployment.engine
 
     def unload(self) -> None:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.files import ModelFiles, reading
+from specfed_mpi.models.checkpoints.files import ModelFiles, reading
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNSTATED_CONTEXT = 2**20  # for recurrent models, and those that only weigh distances

@@ -7,8 +7,8 @@ import warnings
 import torch
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.choice import Choice
 from specfed_mpi.models.cpu import tile
+from specfed_mpi.models.spec import ModelSpec
 
 _LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 # By the major version of CUDA. The older build also has kernels for older GPUs.
@@ -73,13 +73,13 @@ def choose_device(name: str, dtype: str = "auto") -> tuple[torch.device, tuple[s
     return torch.device("cuda", index), ()
 
 
-def choose_mode(device: torch.device, choice: Choice) -> str:
+def choose_mode(device: torch.device, spec: ModelSpec) -> str:
     """The fastest kernels to try: `packed` on a CPU, or a GPU mode; `plain` runs anywhere."""
     if device.type == "cuda":
-        return "graphs" if choice.gpu_mode == "auto" else choice.gpu_mode
+        return "graphs" if spec.gpu_mode == "auto" else spec.gpu_mode
     # torch reaches the matrix units of a processor with AMX, and the packed kernel does not.
     packs_bfloat16 = tile.CAN_MULTIPLY_PAIRS and "+amx-bf16" not in tile.FEATURES
-    is_plain = choice.dtype == "float16" or (choice.dtype == "bfloat16" and not packs_bfloat16)
+    is_plain = spec.dtype == "float16" or (spec.dtype == "bfloat16" and not packs_bfloat16)
     return "plain" if is_plain else "packed"
 
 

@@ -9,19 +9,20 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models import quantised, routes
-from specfed_mpi.models.architecture import read_config
 from specfed_mpi.models.card import describe
-from specfed_mpi.models.checkpoint import Storage, adapter_head_size, fetch
-from specfed_mpi.models.choice import Choice
+from specfed_mpi.models.checkpoints import quantised
+from specfed_mpi.models.checkpoints.architecture import read_config
+from specfed_mpi.models.checkpoints.checkpoint import Storage, adapter_head_size, fetch
+from specfed_mpi.models.checkpoints.files import locate, reading
+from specfed_mpi.models.checkpoints.weights import read_model
 from specfed_mpi.models.cpu.weights import WrongProduct, stand_in
 from specfed_mpi.models.device import choose_device, choose_mode, prepare_gpu
-from specfed_mpi.models.files import locate, reading
-from specfed_mpi.models.forward import CacheBytes, Transformer
-from specfed_mpi.models.proof import Proof
-from specfed_mpi.models.runner import Runner
-from specfed_mpi.models.vocabulary import ModelView
-from specfed_mpi.models.weights import read_model
+from specfed_mpi.models.passes import routes
+from specfed_mpi.models.passes.forward import CacheBytes, Transformer
+from specfed_mpi.models.passes.proof import Proof
+from specfed_mpi.models.passes.runner import Runner
+from specfed_mpi.models.spec import ModelSpec
+from specfed_mpi.models.text.vocabulary import ModelView
 from specfed_mpi.system.resources import Footprint, logit_limits
 
 _INT8_BYTES = 17 / 16  # of a weight, with its share of a scale
@@ -30,19 +31,19 @@ _INT8_BYTES = 17 / 16  # of a weight, with its share of a scale
 class LocalModel:
     """Loads in steps, so that the server can check each before the next costs anything."""
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         logging.disable_progress_bar()
-        self.device, self._notes = choose_device(choice.device, choice.dtype)
-        self._choice, self._mode = choice, choose_mode(self.device, choice)
-        with reading(choice.name, "configuration"):
-            self._files = files = locate(choice.name, choice.revision)
-            self._config = read_config(choice.name, files.root)
-            head_size = adapter_head_size(files, choice.allow_pickle) if files.base else None
-        self.card = describe(choice.name, files, self._config, head_size, choice.format_version)
+        self.device, self._notes = choose_device(spec.device, spec.dtype)
+        self._spec, self._mode = spec, choose_mode(self.device, spec)
+        with reading(spec.name, "configuration"):
+            self._files = files = locate(spec.name, spec.revision)
+            self._config = read_config(spec.name, files.root)
+            head_size = adapter_head_size(files, spec.allow_pickle) if files.base else None
+        self.card = describe(spec.name, files, self._config, head_size, spec.format_version)
 
     def fetch(self) -> Footprint:
-        self._checkpoint = checkpoint = fetch(self._files, self._config, self._choice.allow_pickle)
-        arithmetic = self._choice.dtype
+        self._checkpoint = checkpoint = fetch(self._files, self._config, self._spec.allow_pickle)
+        arithmetic = self._spec.dtype
         if arithmetic == "auto":
             dtype = torch.float32 if self._mode == "packed" else checkpoint.main_dtype
             arithmetic = str(dtype).removeprefix("torch.")

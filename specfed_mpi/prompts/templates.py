@@ -19,13 +19,13 @@ class Template:
         self._was_column: dict[str, bool] = {}
         end = 0
         for match in _BRACED.finditer(text):
-            opening, name, closing = match.groups()
+            reader_config, name, closing = match.groups()
             is_word = bool(_LIKE_A_COLUMN.fullmatch(name))
-            depth = min(len(opening), len(closing)) if is_word else 1
+            depth = min(len(reader_config), len(closing)) if is_word else 1
             if depth > 1 and name != name.strip():
                 raise InputError(f"The template has {match[0]}. Write {{{name.strip()}}}.")
             dropped = -(-depth // 2)  # a doubled brace stands for one
-            before = text[end : match.start()] + opening[dropped:]
+            before = text[end : match.start()] + reader_config[dropped:]
             end = match.end() - len(closing) + dropped
             if depth % 2:
                 (self.names if is_word else self._optional).add(name)

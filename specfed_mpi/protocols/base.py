@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from specfed_mpi.protocols.types import Ballot, Draws, Guess, Need, Verdict
+from specfed_mpi.protocols.types import Draws, Guess, Need, PositionAnswers, Verdict
 
 
 class WorkerHalf(Protocol):
@@ -25,5 +25,5 @@ class ServerHalf(Protocol):
     def guesses(self, draws: Draws) -> list[list[Guess]]:
         """For each position of a model's logits, the best first."""
 
-    def decide(self, ballot: Ballot) -> Verdict | list[Need]:
+    def decide(self, ballot: PositionAnswers) -> Verdict | list[Need]:
         """The token, or what it would take to know it."""

@@ -16,13 +16,13 @@ from specfed_mpi.protocols.sampling import highest, probabilities, to_host
 from specfed_mpi.protocols.types import (
     WHOLE,
     Answers,
-    Ballot,
     Candidates,
     Draws,
     Guess,
     Need,
+    PositionAnswers,
     Sampling,
-    Terms,
+    SamplingParams,
     Verdict,
     evidence_of,
     ranked,
@@ -60,52 +60,52 @@ def scores_of(draws: Draws, uses_triton: bool = False) -> torch.Tensor:
     return scores.div_(noise)
 
 
-def _lower_bounds(terms: Terms, answers: Answers) -> tuple[dict[int, float], float]:
+def _lower_bounds(params: SamplingParams, answers: Answers) -> tuple[dict[int, float], float]:
     """Each sent token's weighted sum, in rank order; and the most that unsent scores can add."""
     lows: dict[int, float] = {}
-    root, unsent = _root(terms.sampling), 0.0
+    root, unsent = _root(params.sampling), 0.0
     for worker, (scores, bound, _) in answers.items():
-        weight = terms.weights[worker]
+        weight = params.weights[worker]
         unsent += weight * bound**root
         for token, score in scores.items():
             lows[token] = lows.get(token, 0.0) + weight * score**root
     return lows, unsent
 
 
-def _standings(terms: Terms, answers: Answers) -> tuple[int, float, dict[int, float]]:
+def _standings(params: SamplingParams, answers: Answers) -> tuple[int, float, dict[int, float]]:
     """The token with the best lower bound, that bound, and its rivals' upper bounds.
 
     The rival -1 stands for all unsent tokens, so it wins ties as an unseen lower id would.
     """
-    lows, unsent = _lower_bounds(terms, answers)
+    lows, unsent = _lower_bounds(params, answers)
     best, root, rivals = (
         max(sorted(lows), key=lows.__getitem__),
-        _root(terms.sampling),
+        _root(params.sampling),
         {-1: unsent},
     )
     for token in lows.keys() - {best}:
         rivals[token] = 0.0
         for worker, (scores, bound, _) in answers.items():
-            rivals[token] += terms.weights[worker] * scores.get(token, bound) ** root
+            rivals[token] += params.weights[worker] * scores.get(token, bound) ** root
     return best, lows[best], rivals
 
 
-def leaders(terms: Terms, answers: Answers) -> list[Guess]:
+def leaders(params: SamplingParams, answers: Answers) -> list[Guess]:
     """Guesses from some workers' answers, the best first."""
-    if terms.sampling.is_product:
-        token, lead = product.leader(terms, answers)
+    if params.sampling.is_product:
+        token, lead = product.leader(params, answers)
         return [Guess(token, "worker", evidence_of("worker", lead))]
-    lows = sorted(_lower_bounds(terms, answers)[0].items(), key=lambda pair: -pair[1])
-    return ranked("worker", lows[:_MOST_GUESSES], max(_standings(terms, answers)[2].values()))
+    lows = sorted(_lower_bounds(params, answers)[0].items(), key=lambda pair: -pair[1])
+    return ranked("worker", lows[:_MOST_GUESSES], max(_standings(params, answers)[2].values()))
 
 
-def winner(terms: Terms, answers: Answers) -> int | None:
+def winner(params: SamplingParams, answers: Answers) -> int | None:
     """The ensemble's token, or None when these answers cannot prove which it is."""
-    lows, unsent = _lower_bounds(terms, answers)
+    lows, unsent = _lower_bounds(params, answers)
     first, second, *_ = *sorted(lows.values(), reverse=True), 0.0
     if first > (second + unsent) * (1 + 1e-9):  # most races are not close
         return max(lows, key=lows.__getitem__)
-    best, low, rivals = _standings(terms, answers)
+    best, low, rivals = _standings(params, answers)
     proven = all(low > high or (low == high and best < rival) for rival, high in rivals.items())
     return best if proven else None
 
@@ -192,19 +192,19 @@ class Race:
             for scores, tokens, count in zip(*(part.tolist() for part in best), strict=True)
         ]
 
-    def _outcome(self, ballot: Ballot) -> int | list[Need]:
-        if ballot.terms.sampling.is_product:
+    def _outcome(self, ballot: PositionAnswers) -> int | list[Need]:
+        if ballot.params.sampling.is_product:
             return product.winner(ballot, self.ids)
-        if (token := winner(ballot.terms, ballot.answers)) is not None:
+        if (token := winner(ballot.params, ballot.answers)) is not None:
             return token
         if ballot.asks == ASKS:
             raise JobEnd("Every score at a position is zero, so no token can be chosen.")
         return [Need(worker, ballot.asks + 1) for worker in ballot.answers]
 
-    def decide(self, ballot: Ballot) -> Verdict | list[Need]:
+    def decide(self, ballot: PositionAnswers) -> Verdict | list[Need]:
         if isinstance(outcome := self._outcome(ballot), list):
             return outcome
-        entries, agrees = [0] * len(ballot.terms.weights), [-1] * len(ballot.terms.weights)
+        entries, agrees = [0] * len(ballot.params.weights), [-1] * len(ballot.params.weights)
         for worker, (scores, _, whole) in ballot.answers.items():
             entries[worker] = len(scores if whole is None else whole)
             agrees[worker] = next(iter(scores)) == outcome  # its own best comes first

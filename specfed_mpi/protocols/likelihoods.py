@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from specfed_mpi.protocols.product import weighted_logs
 from specfed_mpi.protocols.sampling import highest, to_host
-from specfed_mpi.protocols.types import WHOLE, Answers, Candidates, Need, Terms
+from specfed_mpi.protocols.types import WHOLE, Answers, Candidates, Need, SamplingParams
 
 _SPARE = 3  # entries beyond the top that is wanted, which mostly save another ask
 _GROWTH = 4
@@ -142,7 +142,7 @@ class ProductInquiry(Inquiry):
         return self._result({w: float(whole[column]) for w, whole in wholes.items()}, mixed)
 
 
-def inquiry_for(terms: Terms, token: int, top: int, ids: NDArray[np.int64]) -> Inquiry:
-    if terms.sampling.is_product:
-        return ProductInquiry(terms.weights, token, top, ids)
-    return MeanInquiry(terms.weights, token, top)
+def inquiry_for(params: SamplingParams, token: int, top: int, ids: NDArray[np.int64]) -> Inquiry:
+    if params.sampling.is_product:
+        return ProductInquiry(params.weights, token, top, ids)
+    return MeanInquiry(params.weights, token, top)

@@ -16,7 +16,7 @@ from specfed_mpi.protocols.audit import audit
 from specfed_mpi.protocols.compression import Compressor, Scheme, average, epsilon_of
 from specfed_mpi.protocols.noise import Stream, exponential, uniform
 from specfed_mpi.protocols.sampling import probabilities, to_host
-from specfed_mpi.protocols.types import Ballot, Draws, Guess, Place, Verdict
+from specfed_mpi.protocols.types import Draws, Guess, Place, PositionAnswers, Verdict
 from specfed_mpi.settings import LOSSY_PROTOCOLS, PAPER_K, Settings, resolve_k
 from specfed_mpi.transport.wire import decode_payloads, encode_payloads
 
@@ -118,7 +118,7 @@ class Speculation:
             for token, q in zip(self._ids[columns].tolist(), distributions, strict=True)
         ]
 
-    def decide(self, ballot: Ballot) -> Verdict:
+    def decide(self, ballot: PositionAnswers) -> Verdict:
         if not self._cases:
             return self._verdict(ballot, ballot.answers)
         if not ballot.guess or (q := ballot.guess.distribution) is None:
@@ -130,21 +130,21 @@ class Speculation:
         whole = [self._dense.rebuild(data) for data in ballot.answers.values()]
         payloads = {n: self._compressors[n].encode(p) for n, p in enumerate(whole)}
         token, metrics = self._verdict(ballot, payloads)
-        return Verdict(token, metrics | audit(whole, list(ballot.terms.weights), q, self._audited))
+        return Verdict(token, metrics | audit(whole, list(ballot.params.weights), q, self._audited))
 
-    def _verdict(self, ballot: Ballot, payloads: dict[int, bytes]) -> Verdict:
-        terms, guess, drafted = ballot.terms, ballot.guess, None
+    def _verdict(self, ballot: PositionAnswers, payloads: dict[int, bytes]) -> Verdict:
+        params, guess, drafted = ballot.params, ballot.guess, None
         rebuilt = [self._compressors[worker].rebuild(data) for worker, data in payloads.items()]
-        p = average(rebuilt, [terms.weights[worker] for worker in payloads])
-        if terms.healed and not ballot.place.position:  # a tail may have been spread over all ids
-            p.masked_fill_(self._misfits(terms.healed), 0).div_(p.sum())
+        p = average(rebuilt, [params.weights[worker] for worker in payloads])
+        if params.healed and not ballot.place.position:  # a tail may have been spread over all ids
+            p.masked_fill_(self._misfits(params.healed), 0).div_(p.sum())
         if guess and guess.source == "draft" and guess.distribution is not None:
             drafted = int(np.searchsorted(self._ids, guess.token)), guess.distribution
-        column = verify(p, drafted, ballot.place, not terms.sampling.temperature)
+        column = verify(p, drafted, ballot.place, not params.sampling.temperature)
         entries, epsilon = [0] * len(self._ks), [0.0] * len(self._ks)
         for worker, data in payloads.items():
             entries[worker] = -1 if self._settings.is_custom else self._ks[worker]
             epsilon[worker] = epsilon_of(data)
         metrics: dict[str, Any] = {"entries": entries, "asks": 1, "agrees": [-1] * len(entries)}
-        metrics |= {"epsilon": epsilon, "weights": terms.weights}
+        metrics |= {"epsilon": epsilon, "weights": params.weights}
         return Verdict(int(self._ids[column]), metrics)

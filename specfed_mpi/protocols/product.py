@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 from specfed_mpi.errors import JobEnd
 from specfed_mpi.protocols.noise import Stream, exponential
 from specfed_mpi.protocols.sampling import filtered, to_host
-from specfed_mpi.protocols.types import WHOLE, Answers, Ballot, Draws, Need, Sampling, Terms
+from specfed_mpi.protocols.types import (
+    WHOLE,
+    Answers,
+    Draws,
+    Need,
+    PositionAnswers,
+    Sampling,
+    SamplingParams,
+)
 
 _WIDEST = 3
 _MOST_ASKS = 5  # before every score is taken
@@ -79,9 +87,9 @@ def _ceiling(weights: tuple[float, ...], answers: Answers, token: int) -> float:
     return total
 
 
-def leader(terms: Terms, answers: Answers) -> tuple[int, float]:
+def leader(params: SamplingParams, answers: Answers) -> tuple[int, float]:
     """A guess from some workers' answers, and the logarithm of its lead."""
-    weights = tuple(map(abs, terms.weights))
+    weights = tuple(map(abs, params.weights))
     sent = sorted({token for answer in answers.values() for token in answer.scores})
     totals = {token: _ceiling(weights, answers, token) for token in (*sent, -1)}
     best = max(sent, key=totals.__getitem__)
@@ -90,9 +98,9 @@ def leader(terms: Terms, answers: Answers) -> tuple[int, float]:
     return best, lead if lead > 0 else 0.0
 
 
-def winner(ballot: Ballot, ids: NDArray[np.int64]) -> int | list[Need]:
+def winner(ballot: PositionAnswers, ids: NDArray[np.int64]) -> int | list[Need]:
     """The ensemble's token, or what it would take to prove which it is."""
-    answers, weights = ballot.answers, ballot.terms.weights
+    answers, weights = ballot.answers, ballot.params.weights
     if all(answer.whole is not None for answer in answers.values()):
         totals = weighted_logs(weights, answers)
         if totals.max() == -np.inf:
@@ -106,7 +114,7 @@ def winner(ballot: Ballot, ids: NDArray[np.int64]) -> int | list[Need]:
     rivals = [t for t, top in ceilings.items() if t not in known and -math.inf < top >= floor]
     if best is not None and floor > -math.inf and not rivals:
         return int(best)
-    is_unbounded = ceilings[-1] == math.inf and not ballot.terms.sampling.has_filters
+    is_unbounded = ceilings[-1] == math.inf and not ballot.params.sampling.has_filters
     if not rivals or is_unbounded or ballot.asks >= _MOST_ASKS:
         return [Need(worker, WHOLE) for worker in answers]
     width = min(ballot.asks + 1, _WIDEST) if rivals[0] == -1 else 0

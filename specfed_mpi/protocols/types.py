@@ -43,7 +43,7 @@ class Place(NamedTuple):
     position: int
 
 
-class Terms(NamedTuple):
+class SamplingParams(NamedTuple):
     """All that a request says about how its tokens are drawn. It travels with each sequence."""
 
     sampling: Sampling
@@ -102,10 +102,10 @@ class Guess:
 
 
 @dataclass(slots=True)
-class Ballot:
+class PositionAnswers:
     """A position that every worker with a weight has answered."""
 
-    terms: Terms
+    params: SamplingParams
     place: Place
     answers: dict[int, Any]  # by worker
     guess: Guess | None

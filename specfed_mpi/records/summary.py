@@ -33,22 +33,22 @@ def _position_terms(block: Columns, settings: dict[str, Any]) -> Columns:
         """[positions, ..., workers] -> [positions, ...]"""
         return np.einsum("p...w,pw->p...", values, block["weights"])
 
-    terms = {
+    params = {
         "count": np.ones(len(block["token"])),
         "accepted": block["from_draft"],
         "drafted": block["source"] > 0,
     }
     if "epsilon" in block:
-        terms["mean_epsilon"] = weighted(block["epsilon"])
-        terms["bias_bound"] = 2 * terms["mean_epsilon"]
+        params["mean_epsilon"] = weighted(block["epsilon"])
+        params["bias_bound"] = 2 * params["mean_epsilon"]
         if settings["uplink_dtype"] == "float16":
-            terms["bias_bound"] += weighted(_float16_rounding(block))
+            params["bias_bound"] += weighted(_float16_rounding(block))
     if "acceptance" in block:
         epsilon, bias = weighted(block["audit_epsilon"]), block["audit_bias"]  # [positions, cases]
         signed = block["audit_acceptance"] - block["acceptance"][:, None]
         local = block["audit_local_error"] - 2 * block["audit_epsilon"]
         excess = np.maximum.reduce([bias - 2 * epsilon, abs(signed) - bias / 2, local.max(-1)])
-        terms |= {
+        params |= {
             "epsilon": epsilon,
             "bias": bias,
             "acceptance_shift": abs(signed),
@@ -57,7 +57,7 @@ def _position_terms(block: Columns, settings: dict[str, Any]) -> Columns:
             "violations": excess > BOUND_TOLERANCE,
             "acceptance": block["acceptance"],
         }
-    return terms
+    return params
 
 
 def summarize(folder: Path, manifest: Manifest) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.cache import blocks_for
+from specfed_mpi.models.passes.cache import blocks_for
 from specfed_mpi.settings import LOSSY_PROTOCOLS, Settings
 from specfed_mpi.system.machine import Machine
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specfed_mpi.protocols.types import Candidates, Terms, id_type
+from specfed_mpi.protocols.types import Candidates, SamplingParams, id_type
 
 _HEAD = struct.Struct("<B?HII")  # operation, starts afresh, slots, sizes of the next two parts
 _COVER, _BOUND = struct.Struct("4B"), struct.Struct("<f")
@@ -33,7 +33,7 @@ class Operation(IntEnum):
 class Admission(NamedTuple):
     slot: int
     workers: int  # bit i is set for worker i
-    terms: Terms
+    params: SamplingParams
     sample: int
     prompt: Sequence[int]
 

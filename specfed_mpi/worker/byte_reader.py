@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.models.cache import Tokens, common_length
-from specfed_mpi.models.runner import Feed, Runner
-from specfed_mpi.models.spelling import END, SYMBOLS, Speller
+from specfed_mpi.models.passes.cache import Tokens, common_length
+from specfed_mpi.models.passes.runner import Feed, Runner
+from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
 from specfed_mpi.protocols.penalties import penalise
 from specfed_mpi.protocols.sampling import to_host
-from specfed_mpi.protocols.types import Guess, Terms, evidence_of, lead_of
+from specfed_mpi.protocols.types import Guess, SamplingParams, evidence_of, lead_of
 from specfed_mpi.transport.wire import Cover
 from specfed_mpi.worker.byte_text import ByteText, SideCuts, Tools, Wishes
 from specfed_mpi.worker.cuts import Cutter, Masses, Reading
@@ -61,9 +61,11 @@ class ByteReader(Reader):
         speller.prepare()
         self._tools.cutter.prepare()
 
-    def admit(self, slot: int, terms: Terms, sample: int, prompt: Sequence[int]) -> None:
-        super().admit(slot, terms, sample, prompt)
-        self._texts[slot] = ByteText(self._tools, self.lines[slot].prompt, terms.healed.encode())
+    def admit(self, slot: int, params: SamplingParams, sample: int, prompt: Sequence[int]) -> None:
+        super().admit(slot, params, sample, prompt)
+        self._texts[slot] = ByteText(
+            self._tools, self.sequences[slot].prompt, params.healed.encode()
+        )
 
     def release(self, slot: int) -> None:
         super().release(slot)
@@ -76,7 +78,7 @@ class ByteReader(Reader):
         self._scored.clear()
 
     def _committed(self, slot: int) -> bytes:
-        return self._texts[slot].given + bytes(self.lines[slot].committed)
+        return self._texts[slot].given + bytes(self.sequences[slot].committed)
 
     def _feeds(self, slot: int, wishes: Wishes) -> Iterator[tuple[Feed, list[Tokens]]]:
         """Chains of contexts, the longest first."""
@@ -103,8 +105,10 @@ class ByteReader(Reader):
         for logits in self.runner.passes([feed for feed, _ in chains]):
             own = [next(places) for _ in range(len(logits))]
             for row, (slot, context) in enumerate(own):
-                if penalties := (line := self.lines[slot]).terms.penalties:
-                    penalise(logits[row], penalties, self._tokens, list(line.prompt), list(context))
+                if penalties := (sequence := self.sequences[slot]).params.penalties:
+                    penalise(
+                        logits[row], penalties, self._tokens, list(sequence.prompt), list(context)
+                    )
             shares = to_host(logits.softmax(-1).clamp_(min=_LEAST_PROBABILITY)).numpy()
             for (slot, context), row in zip(own, shares, strict=True):
                 self._texts[slot].rows[context] = wishes[slot][context], row.take(self._columns)
@@ -138,7 +142,7 @@ class ByteReader(Reader):
         shares = np.array(masses)
         shares /= shares.sum(1, keepdims=True)
         for row, (slot, text) in enumerate(zip(slots, texts, strict=True)):
-            if self.lines[slot].terms.sampling.is_product:
+            if self.sequences[slot].params.sampling.is_product:
                 shares[row] += _PRODUCT_FLOOR * self._tools.cutter.mask(text)
         with np.errstate(divide="ignore"):
             return torch.from_numpy(np.log(shares).astype(np.float32))

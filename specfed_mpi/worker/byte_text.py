@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from specfed_mpi.models.cache import Tokens
-from specfed_mpi.models.spelling import Speller
+from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.models.text.spelling import Speller
 from specfed_mpi.worker.cuts import Cutter, Reading, Row
 
 _LOOK_BACK = 32  # bytes before a cut that bear on how the tokenizer splits what follows

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specfed_mpi.jit import kernel
-from specfed_mpi.models.cache import Tokens
-from specfed_mpi.models.spelling import END, SYMBOLS, Speller
+from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
 
 # A sleeper wakes above this share of the awake cuts' total: at its own offset, and at a later one,
 # where little of its weight is likely to be left.

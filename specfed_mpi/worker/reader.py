@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.models.cache import Tokens
-from specfed_mpi.models.runner import Runner
-from specfed_mpi.protocols.types import Draws, Guess, Place, Sampling, Terms
+from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.models.passes.runner import Runner
+from specfed_mpi.protocols.types import Draws, Guess, Place, Sampling, SamplingParams
 from specfed_mpi.system.resources import logit_limits
 
 Result = TypeVar("Result")
@@ -41,8 +41,8 @@ class Rows(NamedTuple):
 
 
 @dataclass(slots=True)
-class Line:
-    terms: Terms
+class WorkerSequence:
+    params: SamplingParams
     sample: int
     prompt: Tokens
     committed: Tokens = ()
@@ -54,21 +54,21 @@ class Reader(ABC):
         self.runner, self.ids, self.ids_on_device = runner, ids, torch.from_numpy(ids).to(device)
         self.limits = logit_limits(device.type == "cuda")
         self.chunk_rows = max(self.limits.chunk // (4 * len(ids)), 1)
-        self.lines: dict[int, Line] = {}
+        self.sequences: dict[int, WorkerSequence] = {}
 
-    def admit(self, slot: int, terms: Terms, sample: int, prompt: Sequence[int]) -> None:
-        self.lines[slot] = Line(terms, sample, tuple(prompt))
-        self.runner.cache.admit(slot, self.lines[slot].prompt)
+    def admit(self, slot: int, params: SamplingParams, sample: int, prompt: Sequence[int]) -> None:
+        self.sequences[slot] = WorkerSequence(params, sample, tuple(prompt))
+        self.runner.cache.admit(slot, self.sequences[slot].prompt)
 
     def commit(self, slot: int, symbols: list[int]) -> None:
-        self.lines[slot].committed += tuple(symbols)
+        self.sequences[slot].committed += tuple(symbols)
 
     def release(self, slot: int) -> None:
         self.runner.cache.release(slot)
-        self.lines.pop(slot, None)
+        self.sequences.pop(slot, None)
 
     def clear(self) -> None:
-        self.lines.clear()
+        self.sequences.clear()
         self.runner.clear()
 
     @abstractmethod
@@ -91,7 +91,7 @@ class Reader(ABC):
         """Calls `function` on positions that are sampled alike, few enough to bound its memory."""
         groups: dict[tuple[Sampling, tuple[float, ...]], list[int]] = defaultdict(list)
         for row, at in enumerate(rows.at):
-            groups[self.lines[at.slot].terms[:2]].append(row)
+            groups[self.sequences[at.slot].params[:2]].append(row)
         results: dict[int, Result] = {}
         for members in groups.values():
             for start in range(0, len(members), self.chunk_rows):
@@ -102,10 +102,10 @@ class Reader(ABC):
     def _draws(self, rows: Rows, chunk: list[int]) -> Draws:
         places, at = [], [rows.at[row] for row in chunk]
         for slot, position, _ in at:
-            terms = (line := self.lines[slot]).terms
-            places.append(Place(terms.seed, terms.prompt, line.sample, position))
+            params = (sequence := self.sequences[slot]).params
+            places.append(Place(params.seed, params.prompt, sequence.sample, position))
         is_slice = chunk[-1] - chunk[0] + 1 == len(chunk)
         logits = rows.logits[chunk[0] : chunk[-1] + 1] if is_slice else rows.logits[chunk]
         named = rows.named and [rows.named[row] for row in chunk]
         logits = self._adjusted(logits, at)
-        return Draws(terms.sampling, logits, places, self.ids_on_device, terms.weights, named)
+        return Draws(params.sampling, logits, places, self.ids_on_device, params.weights, named)

@@ -16,8 +16,8 @@ from specfed_mpi.protocols.noise import Stream, exponential
 from specfed_mpi.protocols.types import WHOLE, Draws, Need, Place, Sampling
 from specfed_mpi.transport.wire import Message, Operation, Question, Wire, encode_covers
 from specfed_mpi.worker.byte_reader import ByteReader
-from specfed_mpi.worker.opening import Opening
 from specfed_mpi.worker.reader import At, Path, Rows
+from specfed_mpi.worker.reader_config import ReaderConfig
 from specfed_mpi.worker.token_reader import TokenReader
 
 if TYPE_CHECKING:  # a server without a draft is spared its imports
@@ -28,7 +28,7 @@ if TYPE_CHECKING:  # a server without a draft is spared its imports
 class Assignment:
     worker: int
     sharers: list[int]  # the workers that take turns on these cores, this one included
-    opening: Opening
+    reader_config: ReaderConfig
     wire: Wire
     protocol: WorkerHalf
 
@@ -42,7 +42,7 @@ def warm_up(function: Callable[[Draws], object], ids: torch.Tensor) -> None:
 
 class Scorer:
     def __init__(self, model: "LocalModel", assignment: Assignment) -> None:
-        self.reader = assignment.opening.reader(model)
+        self.reader = assignment.reader_config.reader(model)
         self._worker, self._wire = assignment.worker, assignment.wire
         self._protocol = assignment.protocol
         self._first_answer = partial(self._protocol.answer, width=1)
@@ -55,9 +55,9 @@ class Scorer:
             reader.clear()
         for slot in message.released:
             reader.release(slot)
-        for slot, workers, terms, sample, prompt in message.admitted:
+        for slot, workers, params, sample, prompt in message.admitted:
             if workers & bit:
-                reader.admit(slot, terms, sample, prompt)
+                reader.admit(slot, params, sample, prompt)
         paths, data = [], b""
         for slot, workers, committed, wanted, tokens in message.entries:
             if workers & bit:

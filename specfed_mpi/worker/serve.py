@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from specfed_mpi.errors import Abandoned, JobEnd
-from specfed_mpi.models.choice import Choice
+from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.system.launch import large_imports
 from specfed_mpi.system.machine import Machine, this_machine
 from specfed_mpi.system.signals import StopSignal
@@ -37,11 +37,11 @@ class Worker:
         self._link.names[0] = server_name
         return this_machine()
 
-    def describe(self, choice: Choice) -> "Card":
+    def describe(self, spec: ModelSpec) -> "Card":
         with large_imports():
             from specfed_mpi.models.loading import LocalModel
 
-            self._model = LocalModel(choice)
+            self._model = LocalModel(spec)
         return self._model.card
 
     def fetch(self) -> "tuple[Footprint, Machine]":

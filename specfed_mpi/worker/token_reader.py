@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.models.cache import Tokens
-from specfed_mpi.models.runner import Feed, Runner
+from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.protocols.penalties import penalise
 from specfed_mpi.protocols.types import Guess
 from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows
@@ -74,7 +74,7 @@ class TokenReader(Reader):
         """The wanted positions in order, a pass at a time."""
         feeds = []
         for slot, guessed, wanted in paths:
-            committed = self.lines[slot].committed
+            committed = self.sequences[slot].committed
             if held := self._held.get(slot):
                 self._held[slot] = {at: rows for at, rows in held.items() if at >= len(committed)}
             feeds.append(Feed(slot, committed + guessed, wanted, len(committed)))
@@ -87,7 +87,7 @@ class TokenReader(Reader):
         return (rows.logits for rows in self._read(feeds))
 
     def recall(self, at: list[At]) -> Rows:
-        at, found = [At(slot, n, self.lines[slot].committed[:n]) for slot, n, _ in at], {}
+        at, found = [At(slot, n, self.sequences[slot].committed[:n]) for slot, n, _ in at], {}
         for number, (slot, position, committed) in enumerate(at):
             for tokens, logits, row in self._held.get(slot, {}).get(position, ()):
                 if tokens[:position] == committed:
@@ -107,24 +107,26 @@ class TokenReader(Reader):
         assert self._translate
         feeds, at = [], []
         for slot, guessed, _ in paths:
-            line, own = self.lines[slot], self._translated[slot]
+            sequence, own = self.sequences[slot], self._translated[slot]
             tokens = (*own, *chain.from_iterable(map(self._translate, guessed)))
-            feeds.append(Feed(slot, tokens[: self._context - len(line.prompt)], 1, len(own)))
-            at.append(At(slot, len(line.committed) + len(guessed), line.committed + guessed))
+            feeds.append(Feed(slot, tokens[: self._context - len(sequence.prompt)], 1, len(own)))
+            at.append(
+                At(slot, len(sequence.committed) + len(guessed), sequence.committed + guessed)
+            )
         return [[own] for rows in self._passes(feeds, at) for own in self.apply(rows, guessing)]
 
     def _adjusted(self, logits: torch.Tensor, at: list[At]) -> torch.Tensor:
         adjusted = logits
         for row, (slot, position, tokens) in enumerate(at):
-            terms = (line := self.lines[slot]).terms
-            is_healing = terms.healed and not position
-            if (terms.penalties or is_healing) and adjusted is logits:
+            params = (sequence := self.sequences[slot]).params
+            is_healing = params.healed and not position
+            if (params.penalties or is_healing) and adjusted is logits:
                 adjusted = logits.clone()
-            if terms.penalties:
+            if params.penalties:
                 output = list(tokens[:position])
-                penalise(adjusted[row], terms.penalties, self.ids, list(line.prompt), output)
+                penalise(adjusted[row], params.penalties, self.ids, list(sequence.prompt), output)
             if is_healing:
                 adjusted[row].masked_fill_(
-                    self._misfits(terms.healed).to(logits.device), -torch.inf
+                    self._misfits(params.healed).to(logits.device), -torch.inf
                 )
         return adjusted

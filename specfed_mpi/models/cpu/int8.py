@@ -179,5 +179,5 @@ class Int8Tile(Tile):
         for inputs, own, totals in zip(rows, counts, sums, strict=True):
             input_scale = self.splat(self.load(inputs, FLOAT))
             for count, scale, total in zip(own, scales, totals, strict=True):
-                terms = build.sitofp(build.load(count), FLOATS), build.fmul(scale, input_scale)
-                build.store(self.multiply_add(*terms, build.load(total)), total)
+                params = build.sitofp(build.load(count), FLOATS), build.fmul(scale, input_scale)
+                build.store(self.multiply_add(*params, build.load(total)), total)

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from specfed_mpi.models.attention import Layer
 from specfed_mpi.models.cpu import elementwise
 from specfed_mpi.models.cpu.matmul import Floats, PackedMatrix
 from specfed_mpi.models.cpu.pages import CpuPages
 from specfed_mpi.models.cpu.weights import pack_together
+from specfed_mpi.models.passes.attention import Layer
 
 
 class _Biased:

@@ -13,12 +13,12 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from specfed_mpi.jit import helper, kernel, parallel_range
-from specfed_mpi.models.attention import Layer, first_visible
-from specfed_mpi.models.batch import Batch, Indices, Inputs
-from specfed_mpi.models.cache import BLOCK
 from specfed_mpi.models.cpu.elementwise import exp, total
 from specfed_mpi.models.cpu.matmul import Floats, aligned_empty
 from specfed_mpi.models.cpu.tile import AS_TYPED, CAN_WIDEN_FLOAT16, PANEL, TILE_ROWS, tile_product
+from specfed_mpi.models.passes.attention import Layer, first_visible
+from specfed_mpi.models.passes.batch import Batch, Indices, Inputs
+from specfed_mpi.models.passes.cache import BLOCK
 
 # The scaling, the window, the chunk and the soft cap.
 Options = tuple[float, int, int, float]

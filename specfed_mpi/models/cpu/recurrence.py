@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from specfed_mpi.jit import kernel, parallel_range
-from specfed_mpi.models.batch import Piece
 from specfed_mpi.models.cpu.matmul import Floats
+from specfed_mpi.models.passes.batch import Piece
 
 
 @kernel(parallel=True, reorder_sums=True)

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from specfed_mpi.models.batch import Batch
 from specfed_mpi.models.gpu.pages import FusedPages
-from specfed_mpi.models.llama import LlamaForward
+from specfed_mpi.models.passes.batch import Batch
+from specfed_mpi.models.passes.llama import LlamaForward
 
 # Rows. Padding is nearly free while reading the weights sets the time. Past the last size, the
 # GPU takes longer over a pass than Python does.
@@ -16,7 +16,7 @@ SIZES = (1, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 Pass = Callable[[], torch.Tensor]
 
 
-class Recorder:
+class GraphCapturer:
     """Its graphs share their memory, so a result stands only until the next replay of any."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class GraphedForward:
     def __init__(self, llama: LlamaForward, pages: FusedPages, most_rows: int) -> None:
         self._llama, self._pages = llama, pages
         self.cache_bytes = llama.cache_bytes
-        recorder, example = Recorder(), Batch([0], [0], [(0, 1, 0)], [[0]])
+        recorder, example = GraphCapturer(), Batch([0], [0], [(0, 1, 0)], [[0]])
         self._replays = {  # the largest first, so that the others fit in its memory
             rows: recorder.record(partial(llama.body, pages.begin(example, rows)))
             for rows in reversed(SIZES)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from specfed_mpi.models.attention import Layer, Pages
+from specfed_mpi.models.passes.attention import Layer, Pages
 
 
 class _Matrix:

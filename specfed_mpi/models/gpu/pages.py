@@ -8,9 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from specfed_mpi.models.attention import Layer, TorchPages
-from specfed_mpi.models.batch import MOST_TABLE_ENTRIES, Batch, Indices, Inputs
-from specfed_mpi.models.cache import BLOCK
+from specfed_mpi.models.passes.attention import Layer, TorchPages
+from specfed_mpi.models.passes.batch import MOST_TABLE_ENTRIES, Batch, Indices, Inputs
+from specfed_mpi.models.passes.cache import BLOCK
 
 # The buffer holds a run of `rows` values for each of these, and then the block tables.
 _FIELDS = 7

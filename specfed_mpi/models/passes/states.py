@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from weakref import WeakSet
 
-from specfed_mpi.models.batch import Piece
-from specfed_mpi.models.cache import Branch, CachedSequence, State, Tokens
+from specfed_mpi.models.passes.batch import Piece
+from specfed_mpi.models.passes.cache import Branch, CachedSequence, State, Tokens
 
 _PREFIX_SHARE = 8  # one state in so many is for prefixes that prompts have in common
 _SHORTEST_PREFIX = 4  # tokens that such a state must save
 
 
 @dataclass
-class Route:
+class StatePath:
     """From one state through a feed's rows."""
 
     at: int
@@ -44,11 +44,11 @@ class StateKeeper:
             for at in sorted(a for a in branch.states if a < len(sequence.prompt) + settled)[:-1]:
                 del branch.states[at]
 
-    def _from_prefix(self, prompt: Tokens, shared: int) -> Route:
+    def _from_prefix(self, prompt: Tokens, shared: int) -> StatePath:
         """shared: tokens that an earlier prompt began with too, as later ones then may."""
         known = (own for own in self._prefixes if len(own) <= shared and prompt[: len(own)] == own)
         prefix = max(known, key=len, default=())
-        route = Route(len(prefix), self._prefixes.get(prefix), {})
+        route = StatePath(len(prefix), self._prefixes.get(prefix), {})
         if prefix:
             self._prefixes.move_to_end(prefix)
         if shared - len(prefix) >= _SHORTEST_PREFIX and len(self._alive) < self._budget:
@@ -59,10 +59,10 @@ class StateKeeper:
 
     def route(
         self, prompt: Tokens, branch: Branch, start: int, end: int, wanted: int, settled: int
-    ) -> Route:
+    ) -> StatePath:
         """For a branch's rows from `start` to `end`, or from earlier if there is no state there."""
         if at := max((at for at in branch.states if at <= start), default=0):
-            route = Route(at, branch.states[at], {})
+            route = StatePath(at, branch.states[at], {})
         else:
             route = self._from_prefix(prompt, min(start, len(prompt)))
         first = max(end - wanted + 1, len(prompt) + settled)

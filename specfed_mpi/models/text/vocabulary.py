@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.card import Card
-from specfed_mpi.models.spelling import Speller
+from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.models.text.spelling import Speller
 
 
 @dataclass(frozen=True)

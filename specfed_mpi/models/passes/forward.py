@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from specfed_mpi.models.batch import Batch
+from specfed_mpi.models.passes.batch import Batch
 
 
 class Unfit(Exception):

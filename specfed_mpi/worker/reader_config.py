@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from specfed_mpi.models.cache import BLOCK, Tokens
-from specfed_mpi.models.spelling import Speller
-from specfed_mpi.models.text import Misfits
-from specfed_mpi.models.vocabulary import ModelView
+from specfed_mpi.models.passes.cache import BLOCK, Tokens
+from specfed_mpi.models.text.decoding import Misfits
+from specfed_mpi.models.text.spelling import Speller
+from specfed_mpi.models.text.vocabulary import ModelView
 from specfed_mpi.worker.byte_reader import ByteReader
 from specfed_mpi.worker.reader import Reader
 from specfed_mpi.worker.token_reader import TokenReader
@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # a server without a draft is spared its imports
 
 
 @dataclass(frozen=True)
-class Opening:
+class ReaderConfig:
     view: ModelView
     blocks: int
     states: int

@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.auto import modeling_auto
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models import quantised
-from specfed_mpi.models.files import ModelFiles
+from specfed_mpi.models.checkpoints import quantised
+from specfed_mpi.models.checkpoints.files import ModelFiles
 
 _TEXT_TYPES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _IMAGE_TYPES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES

@@ -12,7 +12,7 @@ from transformers.utils import chat_template_utils
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.card import Card
-from specfed_mpi.models.text import Decoder
+from specfed_mpi.models.text.decoding import Decoder
 from specfed_mpi.prompts.conversations import Conversation
 
 _SPACE = " \t\n"

@@ -8,7 +8,7 @@ from typing import Any
 from specfed_mpi.engine.byte_sequence import SLACK
 from specfed_mpi.engine.intake import Intake
 from specfed_mpi.engine.request import Request
-from specfed_mpi.engine.scoring import Sheet, Text, Window
+from specfed_mpi.engine.scoring import ScoreRequest, Text, Window
 from specfed_mpi.engine.units import ByteUnit
 from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.prompt import Prompt
@@ -16,7 +16,7 @@ from specfed_mpi.prompts.prompt import Prompt
 Contexts = dict[int, list[int]]  # by worker
 
 
-class SheetMaker:
+class ScoreIntake:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
 
@@ -91,7 +91,7 @@ class SheetMaker:
             yield from (self._in_bytes(request, text, intake.unit) for text in contents or [""])
             return
         contexts, space = self._contexts(prompt, workers)
-        request = Request(prompt, [], intake.terms(prompt, own), logprobs=own["logprobs"])
+        request = Request(prompt, [], intake.params(prompt, own), logprobs=own["logprobs"])
         encoder = intake.encoders[workers[0]]
         for content in contents or [""]:
             tokens = prompt.reference_token_ids or encoder.continuation(
@@ -103,9 +103,9 @@ class SheetMaker:
                 raise InputError(f"The text has no tokens for {encoder.card.name}.")
             yield Text(content, tokens, list(self._windows(request, contexts, tokens)))
 
-    def sheets(
+    def score_requests(
         self, prompts: Iterable[Prompt], done: Container[tuple[int, int]]
-    ) -> Iterator[Sheet]:
+    ) -> Iterator[ScoreRequest]:
         """done: (index, sample) of those to leave out."""
         for prompt in prompts:
             for sample in range(prompt.count_samples(self._intake.settings)):
@@ -113,6 +113,6 @@ class SheetMaker:
                     contents = prompt.choices or prompt.references[sample : sample + 1]
                     try:
                         texts = list(self._texts(prompt, contents, self._intake.own(prompt)))
-                        yield Sheet(prompt, sample, texts)
+                        yield ScoreRequest(prompt, sample, texts)
                     except InputError as error:
-                        yield Sheet(prompt, sample, error=str(error))
+                        yield ScoreRequest(prompt, sample, error=str(error))

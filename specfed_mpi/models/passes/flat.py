@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
-from specfed_mpi.models import recurrent
-from specfed_mpi.models.attention import UNLIMITED, Layer, Pages, first_visible
-from specfed_mpi.models.batch import Batch
-from specfed_mpi.models.forward import CacheBytes, NoLayers, Transformer, Unfit
+from specfed_mpi.models.passes import recurrent
+from specfed_mpi.models.passes.attention import UNLIMITED, Layer, Pages, first_visible
+from specfed_mpi.models.passes.batch import Batch
+from specfed_mpi.models.passes.forward import CacheBytes, NoLayers, Transformer, Unfit
 
 _ATTENTION_NAME = "specfed_paged"
 _KNOWN_TENSORS = ("logits_to_keep", "position_ids", "s_aux")

@@ -9,8 +9,8 @@ import torch
 from torch.nn import functional
 
 from specfed_mpi.jit import helper
-from specfed_mpi.models.batch import Batch, Indices, Inputs
-from specfed_mpi.models.cache import BLOCK
+from specfed_mpi.models.passes.batch import Batch, Indices, Inputs
+from specfed_mpi.models.passes.cache import BLOCK
 
 UNLIMITED = 2**30  # tokens
 MOST_GATHERED = 2**15  # tokens of history that are copied out of the cache at once

@@ -6,16 +6,16 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from specfed_mpi.errors import Abandoned, JobEnd, cause_of
-from specfed_mpi.models import llama, recurrent
-from specfed_mpi.models.attention import Pages, TorchPages
 from specfed_mpi.models.cpu.kernels import CpuKernels
 from specfed_mpi.models.cpu.pages import CpuPages
 from specfed_mpi.models.cpu.weights import WrongProduct
-from specfed_mpi.models.flat import FlatForward
-from specfed_mpi.models.forward import CacheBytes, Forward, Transformer, Unfit
-from specfed_mpi.models.general import OwnCacheForward, PaddedForward, UncachedForward
 from specfed_mpi.models.gpu.kernels import TorchKernels
-from specfed_mpi.models.proof import PROBE_BLOCKS, PROBE_ROWS, Proof
+from specfed_mpi.models.passes import llama, recurrent
+from specfed_mpi.models.passes.attention import Pages, TorchPages
+from specfed_mpi.models.passes.flat import FlatForward
+from specfed_mpi.models.passes.forward import CacheBytes, Forward, Transformer, Unfit
+from specfed_mpi.models.passes.general import OwnCacheForward, PaddedForward, UncachedForward
+from specfed_mpi.models.passes.proof import PROBE_BLOCKS, PROBE_ROWS, Proof
 
 # A pass's most rows. Few keep the activations in a processor's cache; a GPU needs many to be full.
 CPU_ROWS, GPU_ROWS = 192, 2048

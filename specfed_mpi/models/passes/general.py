@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from transformers import Cache
 
-from specfed_mpi.models.attention import MOST_GATHERED, Pools, slots_at
-from specfed_mpi.models.batch import Batch
-from specfed_mpi.models.forward import CacheBytes, NoLayers, Transformer, Unfit
+from specfed_mpi.models.passes.attention import MOST_GATHERED, Pools, slots_at
+from specfed_mpi.models.passes.batch import Batch
+from specfed_mpi.models.passes.forward import CacheBytes, NoLayers, Transformer, Unfit
 
 _FREE_ROWS = 16  # of padding, which cost less than another call
 _COPIES = 4  # of a sequence's own cache that may be alive at once

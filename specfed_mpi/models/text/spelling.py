@@ -13,8 +13,8 @@ from tokenizers import Encoding, Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.cache import Tokens
 from specfed_mpi.models.card import Card
+from specfed_mpi.models.passes.cache import Tokens
 
 END = 0xFF  # the symbol for the end of a text, as UTF-8 never has this byte
 SYMBOLS = 256

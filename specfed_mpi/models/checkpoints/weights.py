@@ -13,11 +13,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import modeling_utils
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models import quantised
-from specfed_mpi.models.architecture import auto_class
 from specfed_mpi.models.card import Card
-from specfed_mpi.models.checkpoint import Checkpoint, Storage
-from specfed_mpi.models.files import ModelFiles, reading
+from specfed_mpi.models.checkpoints import quantised
+from specfed_mpi.models.checkpoints.architecture import auto_class
+from specfed_mpi.models.checkpoints.checkpoint import Checkpoint, Storage
+from specfed_mpi.models.checkpoints.files import ModelFiles, reading
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from specfed_mpi.models.batch import MOST_TABLE_ENTRIES, Batch
-from specfed_mpi.models.cache import BlockCache, Provision, Tokens, blocks_for, common_length
-from specfed_mpi.models.states import StateKeeper
+from specfed_mpi.models.passes.batch import MOST_TABLE_ENTRIES, Batch
+from specfed_mpi.models.passes.cache import BlockCache, Provision, Tokens, blocks_for, common_length
+from specfed_mpi.models.passes.states import StateKeeper
 
 
 class Feed(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.models.cache import BLOCK, Copy, State
+from specfed_mpi.models.passes.cache import BLOCK, Copy, State
 
 Indices = NDArray[np.int64]
 MOST_TABLE_ENTRIES = 2**20  # blocks in all of a batch's tables together

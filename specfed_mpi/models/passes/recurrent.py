@@ -16,9 +16,9 @@ import torch
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from specfed_mpi.models.batch import Piece
-from specfed_mpi.models.cache import State
 from specfed_mpi.models.cpu.recurrence import recur
+from specfed_mpi.models.passes.batch import Piece
+from specfed_mpi.models.passes.cache import State
 
 Tensor = torch.Tensor
 # From a state and inputs [sequences, rows, ...] to outputs of that shape and the next state.

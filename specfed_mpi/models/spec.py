@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModelSpec:
     name: str
     device: str = "auto"
     dtype: str = "auto"

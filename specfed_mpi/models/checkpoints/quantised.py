@@ -8,7 +8,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.utils.import_utils import is_gguf_available
 
 from specfed_mpi.errors import InputError, cause_of
-from specfed_mpi.models.files import ModelFiles
+from specfed_mpi.models.checkpoints.files import ModelFiles
 
 _PACKAGES = {
     "awq": "gptqmodel",

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from specfed_mpi.errors import JobEnd
-from specfed_mpi.models.forward import Forward, Transformer, Unfit
-from specfed_mpi.models.runner import Feed, Runner
+from specfed_mpi.models.passes.forward import Forward, Transformer, Unfit
+from specfed_mpi.models.passes.runner import Feed, Runner
 
 PROBE_BLOCKS, PROBE_ROWS = 8, 8
 _LENGTH, _PROMPT = 6, 2  # tokens of each of two texts. Together they are one tile of rows.

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers.modeling_utils import load_state_dict
 
-from specfed_mpi.models.architecture import auto_class
-from specfed_mpi.models.files import ModelFiles, reading
-from specfed_mpi.models.quantised import rounds_only_weights, stated_scheme
+from specfed_mpi.models.checkpoints.architecture import auto_class
+from specfed_mpi.models.checkpoints.files import ModelFiles, reading
+from specfed_mpi.models.checkpoints.quantised import rounds_only_weights, stated_scheme
 
 _WHOLE_TABLE = re.compile(r"\b(embed_tokens|embed_in|embed_out|wte|lm_head)\.(?!lora)[\w.]*weight$")
 

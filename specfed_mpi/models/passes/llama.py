@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import torch
 
-from specfed_mpi.models.attention import UNLIMITED, Layer, Pages
-from specfed_mpi.models.batch import Batch, Inputs
-from specfed_mpi.models.forward import CacheBytes
+from specfed_mpi.models.passes.attention import UNLIMITED, Layer, Pages
+from specfed_mpi.models.passes.batch import Batch, Inputs
+from specfed_mpi.models.passes.forward import CacheBytes
 
 Array = Any  # NumPy's for the CPU kernels, torch's for the GPU's
 Norm = tuple[Array, float]  # weight, epsilon

@@ -36,9 +36,8 @@ class Intake:
         """
         self.settings, self.unit, self._imposed = settings, unit, imposed or {}
         self._defaults = {name: getattr(settings, name) for name in REQUEST_SETTINGS}
-        is_careful = format_version != 1
         self.encoders = {
-            model: PromptEncoder(card, settings.chat == "auto", date, is_careful)
+            model: PromptEncoder(card, settings.chat == "auto", date)
             for model, card in cards.items()
         }
         self._needs_everyone = bool(settings.audit_k) or format_version == 1

@@ -89,10 +89,8 @@ def _load_tokenizer(model: str, files: ModelFiles) -> tuple[Any, tuple[str, ...]
     return tokenizer, tuple(record.getMessage() for record in heard.buffer)
 
 
-def describe(
-    model: str, files: ModelFiles, config: Any, head_size: int | None, format_version: int | None
-) -> Card:
-    """head_size: where it is not the configuration's. format_version: of a run being resumed."""
+def describe(model: str, files: ModelFiles, config: Any, head_size: int | None) -> Card:
+    """`head_size` is given only where an adapter has changed the configuration's."""
     with reading(model, "configuration"):
         config = config.get_text_config(decoder=True)
         path = files.holder_of("generation_config.json") / "generation_config.json"
@@ -101,9 +99,7 @@ def describe(
         head_size = head_size or config.vocab_size
     with reading(model, "tokenizer"):
         tokenizer, warnings = _load_tokenizer(model, files)
-    context = _stated_context(config)
-    if format_version != 1:  # such a run began with the stated values alone
-        implied = tokenizer.eos_token_id, _end_of_turn(tokenizer)
-        ends |= {token for token in implied if token is not None}
-        context = max(context, _scaled_context(config))
+    implied = tokenizer.eos_token_id, _end_of_turn(tokenizer)
+    ends |= {token for token in implied if token is not None}
+    context = max(_stated_context(config), _scaled_context(config))
     return Card(model, tokenizer, ends, context, head_size, generation_config, warnings)

@@ -39,7 +39,7 @@ class LocalModel:
             self._files = files = locate(spec.name, spec.revision)
             self._config = read_config(spec.name, files.root)
             head_size = adapter_head_size(files, spec.allow_pickle) if files.base else None
-        self.card = describe(spec.name, files, self._config, head_size, spec.format_version)
+        self.card = describe(spec.name, files, self._config, head_size)
 
     def fetch(self) -> Footprint:
         self._checkpoint = checkpoint = fetch(self._files, self._config, self._spec.allow_pickle)

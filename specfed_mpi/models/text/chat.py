@@ -37,16 +37,15 @@ def _marked(conversation: Conversation) -> Iterator[tuple[dict[str, Any], dict[s
 
 
 class PromptEncoder:
-    def __init__(self, card: Card, chat: bool, date: datetime, is_careful: bool = True) -> None:
-        """is_careful: adapts roles to the template, and refuses what the template leaves out."""
-        self.card, self._date, self._is_careful = card, date, is_careful
+    def __init__(self, card: Card, chat: bool, date: datetime) -> None:
+        self.card, self._date = card, date
         self.template = str(card.tokenizer.chat_template or "") if chat else ""
         self._whole_shapes: set[Any] = set()
         self._reply_space: str | None = None
 
     def _apply_template(self, conversation: Conversation, tokenize: bool) -> Any:
         messages = conversation.messages
-        if self._is_careful and "developer" not in self.template:  # OpenAI's name for `system`
+        if "developer" not in self.template:  # OpenAI's name for `system`
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         # Templates read the date from this module's clock, and accept no function in its place.
         vars(chat_template_utils)["datetime"] = SimpleNamespace(now=lambda: self._date)
@@ -72,7 +71,7 @@ class PromptEncoder:
 
     def _check_whole(self, conversation: Conversation) -> None:
         """Templates skip what they do not know, and say nothing."""
-        if not self._is_careful or (shape := conversation.shape) in self._whole_shapes:
+        if (shape := conversation.shape) in self._whole_shapes:
             return
         messages, parts = zip(*_marked(conversation), strict=True)
         marked = replace(conversation, messages=list(messages))

@@ -149,6 +149,12 @@ def combined(each, weights, is_product, temperature=1.0, **filters):
         return np.log(weights @ (each / each.sum(1, keepdims=True)))
 
 
+def within_limit(name, text, limit):
+    while len(tokens := own_tokens(name, text)) > limit:
+        text = b"".join(spellings(name)[token] for token in tokens[:limit]).decode(errors="ignore")
+    return text
+
+
 def generate(
     readers, index, sample=0, *, limit, weights=None, seed=0, is_product=False, **sampling
 ):
@@ -161,7 +167,9 @@ def generate(
         logs = combined(each, weights or [1] * len(readers), is_product, **sampling)
         noise = oracle.noise(seed, index, sample, len(data), range(256))
         if (symbol := int(np.argmax(logs - temperature * np.log(noise)))) == END:
-            return data.decode(), "stop"
+            if len(own_tokens(readers[0].name, data.decode())) < limit:  # the end token fits too
+                return data.decode(), "stop"
+            return within_limit(readers[0].name, data.decode(), limit), "length"
         data += bytes([symbol])
         spelled = spellings(readers[0].name)
         tokens = own_tokens(readers[0].name, data.decode()) if is_valid(data, END) else []
@@ -171,6 +179,6 @@ def generate(
             if not any(
                 t != rest and t.startswith(rest) for rest in rests for t in spelled.values()
             ):
-                return starts[-1].decode(errors="ignore"), "length"
+                return within_limit(readers[0].name, data.decode(), limit), "length"
         for reader in readers:
             reader.read(symbol)

@@ -81,7 +81,7 @@ def test_a_job_stops_counts_resumes_and_reports(world, three, tmp_path):
             byte_oracle.own_tokens(three[0], row["text"])
         )
         spelled = bytes(byte for entry in row["logprobs"] for byte in entry["bytes"])
-        assert spelled == row["text"].encode() and len(row["token_ids"]) <= LIMIT + 1
+        assert spelled == row["text"].encode() and len(row["token_ids"]) <= LIMIT
     assert {row["finish_reason"] for row in run.rows} == {"stop", "length"}
     assert run.table("rounds")["committed_tokens"].sum() == run.summary["generated_tokens"]
     each, row = readers(three, PROMPTS[0]), run.rows[0]

@@ -1,81 +1,108 @@
 """A sample that is written in bytes, and measured in tokens."""
 
-import codecs
-
 from specfed_mpi.engine.request import Request
 from specfed_mpi.engine.sequence import Output, Position, Sequence
+from specfed_mpi.models.text.decoding import GrowingText
 from specfed_mpi.models.text.spelling import END, Speller
 
-SLACK = 8  # tokens that a context may have beyond the tokenizer's own, or that a byte may add
-_RECOUNT_BYTES, _RECOUNT_SHARE = 32, 8  # between counts: this many, or an eighth of the text
+SLACK = 8  # A context may have this many tokens beyond the tokenizer's, and a byte may add as many.
+# The text is counted again after this many bytes, or after an eighth of its length if that is more.
+_RECOUNT_BYTES, _RECOUNT_SHARE = 32, 8
 _BYTES_PER_TOKEN = 4
-LONGEST_PATH = 200  # guessed bytes, as a worker's cover counts their positions in one byte
+LONGEST_PATH = 200  # A worker's cover counts the positions of guessed bytes in one byte.
+
+Offsets = list[tuple[int, int]]  # Each token starts and ends at these characters of a text.
+
+
+def _may_merge(speller: Speller, text: str, offsets: Offsets) -> bool:
+    """Says whether the text ends inside a longer token than one of these, as " Pari" does."""
+    rests = (text[start:].encode() for start, _ in offsets[-SLACK:])
+    return any(len(speller.span(rest).next_bytes) for rest in rests)
+
+
+def _sure_to_fit(speller: Speller, text: str, offsets: Offsets, limit: int) -> int:
+    """Returns how many characters stay within `limit` tokens, however the text goes on.
+
+    Later bytes may split the last word anew, at worst into a token for each byte. They leave the
+    words before it alone, and add at most SLACK tokens to the text so far.
+    """
+    if len(offsets) + SLACK <= limit:
+        return len(text)
+    sure = offsets[limit - SLACK][0] if limit > SLACK else 0
+    for count in range(min(len(offsets) - 1, limit), max(limit - SLACK, 0) - 1, -1):
+        start = offsets[count][0]
+        starts_word = start and text[start] == " " and not text[start - 1].isspace()
+        if not count or (starts_word and not _may_merge(speller, text, offsets[:count])):
+            fitting = text[start:].encode()[: limit - count].decode(errors="ignore")
+            return max(sure, start + len(fitting))
+    return sure
 
 
 class ByteSequence(Sequence):
     def __init__(self, request: Request, sample: int, spellers: list[Speller]) -> None:
-        """spellers: by worker. Those with one tokenizer have the same object."""
+        """`spellers` has one for each worker. Workers with one tokenizer have the same object."""
         super().__init__(request, sample, {END})
-        self._first, self._text = spellers[0], ""
-        self._decoder = codecs.getincrementaldecoder("utf-8")()
-        self._limits = {self._first: request.max_new_tokens}  # in each one's own tokens
+        self._first, self._text = spellers[0], GrowingText(request.stops)
+        self._limits = {self._first: request.max_new_tokens}  # Each counts that speller's tokens.
         for worker, room in request.rooms.items():
             self._limits[spellers[worker]] = min(room, self._limits.get(spellers[worker], room))
         self._given = max((len(text.encode()) for text in request.given.values()), default=0)
         self.held = self._given + SLACK
         self.limit = max(request.rooms.values(), default=0) + self.held
         self._next_count = 1
-        self._end: int | None = None  # of the text, once it is too long
+        self._sure = 0  # No limit will cut this many characters.
+        self._end: int | None = None  # A text that is too long ends at this character.
 
     @property
     def reach(self) -> int:
         left = self.request.max_new_tokens + 1 - self.counted
         return min(super().reach, left * _BYTES_PER_TOKEN, LONGEST_PATH)
 
-    def _may_merge(self, speller: Speller, offsets: list[tuple[int, int]]) -> bool:
-        """Whether the text ends inside a longer token than one of these, as " Pari" does."""
-        rests = (self._text[start:].encode() for start, _ in offsets[-SLACK:])
-        return any(len(speller.span(rest).next_bytes) for rest in rests)
-
     def _count(self) -> None:
-        """The text ends before the first token that is one too many for any tokenizer."""
-        spare, most = [], 0
+        """Ends the text before the first token that is one too many for any tokenizer."""
+        text, spare, sure, ends, most = self._text.characters(), [], [], [], 0
         for speller, limit in self._limits.items():
-            offsets = speller.encode(self._text).offsets
-            if len(offsets) > limit and not self._may_merge(speller, offsets[:limit]):
-                self.finish_reason = "length"
-                self._end = min(
-                    offsets[limit][0], len(self._text) if self._end is None else self._end
-                )
+            offsets = speller.encode(text).offsets
+            if len(offsets) > limit and not _may_merge(speller, text, offsets[:limit]):
+                ends.append(offsets[limit][0])
             if speller is self._first:
                 self.counted = max(self.counted, min(len(offsets), limit))
             spare.append(limit - len(offsets) - SLACK)
+            sure.append(_sure_to_fit(speller, text, offsets, limit))
             most = max(most, len(offsets))
-        self.held = self._given + most + SLACK
+        if ends:
+            self.finish_reason, self._end = "length", min(ends)
+        self.held, self._sure = self._given + most + SLACK, min(sure)
         length = len(self.tokens)
         self._next_count = length + min(*spare, max(_RECOUNT_BYTES, length // _RECOUNT_SHARE))
+
+    def _end_token(self) -> list[int]:
+        return sorted(self._first.end_tokens)[:1] if self.tokens[-1] == END else []
 
     def _write(self, position: Position) -> None:
         self.positions.append(position)
         self.held += 1
-        if position.symbol == END:
-            self.finish_reason = "stop"
-        elif character := self._decoder.decode(bytes([position.symbol])):
-            self._text += character
+        if position.symbol != END and self._text.append(bytes([position.symbol])):
+            self._sure = self._text.length  # Until the next count is due, every limit has room.
             if len(self.tokens) >= self._next_count:
                 self._count()
-            if self._text.endswith(tuple(self.request.stops)) and not self.finish_reason:
-                self.finish_reason = "stop"
-        self.held, position.text_end = min(self.held, self.limit - 1), len(self._text)
+        if not self.finish_reason and (position.symbol == END or self._text.stop_at is not None):
+            # As on tokens, an end token or a stop string counts only if it is within the limit.
+            count = len(self._first.encode(self._text.characters()).ids + self._end_token())
+            self.finish_reason = "stop" if count <= self.request.max_new_tokens else "length"
+        self.held, position.text_end = min(self.held, self.limit - 1), self._text.length
         if self.finish_reason:
             self.counted = len(self.output().token_ids)
 
+    def take_stable_text(self) -> str:
+        """Returns the text that has become final since the last call."""
+        return self._text.take_stable(self._sure)
+
     def output(self) -> Output:
-        text, positions = self._text[: self._end], self.positions
-        token_ids = self._first.encode(text).ids
+        text, limit = self._text.characters(0, self._end), self.request.max_new_tokens
+        # A cut text may be split into more tokens than it had as the start of a longer one.
+        while len(encoding := self._first.encode(text)) > limit:
+            text = text[: encoding.offsets[limit][0]]
         if self.finish_reason != "stop":
-            return Output(text, token_ids, positions[: len(text.encode())])
-        if self.tokens[-1] == END:
-            return Output(text, token_ids + sorted(self._first.end_tokens)[:1], positions)
-        stop = max(len(stop) for stop in self.request.stops if text.endswith(stop))
-        return Output(text[:-stop], token_ids, positions)
+            return Output(text, encoding.ids, self.positions[: len(text.encode())])
+        return Output(text[: self._text.stop_at], encoding.ids + self._end_token(), self.positions)

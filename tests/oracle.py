@@ -19,12 +19,27 @@ def noise(seed, index, sample, position, ids):
     return -np.log1p(-(((z ^ (z >> 31)) >> 24) + 0.5) / 2**40)
 
 
+def load_tokenizer(name):
+    """AutoTokenizer only names special tokens and templates. tokenizer.json splits the text."""
+    named = AutoTokenizer.from_pretrained(name)
+    path = transformers.utils.cached_file(
+        name, "tokenizer.json", _raise_exceptions_for_missing_entries=False
+    )
+    if not path:
+        return named
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=path)
+    tokenizer.chat_template = named.chat_template
+    for role in ("bos_token", "eos_token", "pad_token", "unk_token"):
+        setattr(tokenizer, role, getattr(named, role))  # The constructor would add tokens.
+    return tokenizer
+
+
 @cache
 def load(name):
     model = AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"
     )
-    return model.eval(), AutoTokenizer.from_pretrained(name)
+    return model.eval(), load_tokenizer(name)
 
 
 def prompt_tokens(name, prompt):

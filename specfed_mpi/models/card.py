@@ -1,19 +1,18 @@
-"""What a rank tells the server about its model before any weights load."""
+"""A card is what a rank tells the server about its model before any weights load."""
 
 import json
-import logging
 from dataclasses import dataclass
-from logging.handlers import BufferingHandler
-from typing import Any
+from typing import Any, Self
 
-from transformers import AutoTokenizer
-from transformers.utils import logging as transformers_logging
-
-from specfed_mpi.errors import InputError
 from specfed_mpi.models.checkpoints.files import ModelFiles, reading
+from specfed_mpi.models.text.tokenizer import (
+    load_tokenizer,
+    tokenizer_from_json,
+    tokenizer_to_json,
+)
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_UNSTATED_CONTEXT = 2**20  # for recurrent models, and those that only weigh distances
+_UNSTATED_CONTEXT = 2**20  # Recurrent models, and those with ALiBi, state no limit.
 _MARKER = "Qz7Answer"
 
 
@@ -26,6 +25,23 @@ class Card:
     head_size: int
     generation_config: dict[str, Any]
     warnings: tuple[str, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns plain JSON data, from which another host rebuilds the card without the model."""
+        return vars(self) | {
+            "tokenizer": tokenizer_to_json(self.tokenizer),
+            "end_tokens": sorted(self.end_tokens),
+            "warnings": list(self.warnings),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        rebuilt = {
+            "tokenizer": tokenizer_from_json(data["tokenizer"]),
+            "end_tokens": frozenset(data["end_tokens"]),
+            "warnings": tuple(data["warnings"]),
+        }
+        return cls(**data | rebuilt)
 
 
 def _stated_context(config: Any) -> int:
@@ -55,38 +71,19 @@ def _stated_end_tokens(generation_config: dict[str, Any], config: Any) -> frozen
 
 
 def _end_of_turn(tokenizer: Any) -> int | None:
-    """The added token that the chat template writes after the assistant's text, if any."""
+    """Returns the added token that the chat template writes after the assistant's text, if any."""
     question = {"role": "user", "content": "Hello"}
     turns = [question, {"role": "assistant", "content": _MARKER}]
-    for messages in (turns, [*turns, question]):  # in some, only the next turn ends it
+    for messages in (turns, [*turns, question]):  # Some end a turn only as the next starts.
         try:
             text = tokenizer.apply_chat_template(messages, tokenize=False)
-        except Exception:  # there is no template, or it takes no such conversation
+        except Exception:  # There is no template, or it takes no such conversation.
             return None
         if after := text.partition(_MARKER)[2].strip():
             added = tokenizer.get_added_vocab()
             found = max((t for t in added if after.startswith(t)), key=len, default=None)
             return added[found] if found else None
     return None
-
-
-def _load_tokenizer(model: str, files: ModelFiles) -> tuple[Any, tuple[str, ...]]:
-    """With transformers' warnings, which here say that it may split text wrongly."""
-    names = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    folder = files.holder_of(*names)
-    if not files.root.gguf and not any((folder / name).exists() for name in names):
-        raise InputError(f"{model} has no tokenizer. Save it there with save_pretrained.")
-    options = files.root.options if folder == files.root.folder else {}
-    logger, heard = transformers_logging.get_logger("transformers"), BufferingHandler(10**6)
-    level, handlers = logger.level, logger.handlers
-    logger.setLevel(logging.WARNING)
-    logger.handlers = [heard]
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
-    finally:
-        logger.setLevel(level)
-        logger.handlers = handlers
-    return tokenizer, tuple(record.getMessage() for record in heard.buffer)
 
 
 def describe(model: str, files: ModelFiles, config: Any, head_size: int | None) -> Card:
@@ -98,7 +95,7 @@ def describe(model: str, files: ModelFiles, config: Any, head_size: int | None) 
         ends = _stated_end_tokens(generation_config, config)
         head_size = head_size or config.vocab_size
     with reading(model, "tokenizer"):
-        tokenizer, warnings = _load_tokenizer(model, files)
+        tokenizer, warnings = load_tokenizer(model, files)
     implied = tokenizer.eos_token_id, _end_of_turn(tokenizer)
     ends |= {token for token in implied if token is not None}
     context = max(_stated_context(config), _scaled_context(config))

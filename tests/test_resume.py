@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import h5py
@@ -25,9 +26,21 @@ def _stop_after_two(progress, samples=0, tokens=0, advance=Progress.advance):
 
 
 STOP_EARLY = {"specfed_mpi.job.console.Progress.advance": _stop_after_two}
-HOLD_LOCK = (
-    "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a'), fcntl.LOCK_EX); print(); input()"
-)
+READ_LOCK = "fcntl.lockf(file := open(folder / '.lock'), fcntl.LOCK_SH)"
+CLAIM = "(claim := claimed(folder)).__enter__()"
+
+
+@contextmanager
+def another_process(statement, folder):
+    """Runs a statement on the folder, and lives on with its locks."""
+    code = (
+        "import fcntl, pathlib, sys; from specfed_mpi.records.folder import claimed\n"
+        f"folder = pathlib.Path(sys.argv[1]); {statement}; print(); sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", code, folder], **pipes) as process:
+        assert process.stdout.readline()
+        yield
 
 
 def content(run):
@@ -157,11 +170,19 @@ def test_folders_in_use_or_holding_something_else(world, job, tmp_path):
     assert snapshot(tmp_path) == before
     run = world.run(**job, limit=1)
     assert "without shards" in world.refusal(**job, shard="0/2", out=run.folder)
-    command = [sys.executable, "-uc", HOLD_LOCK, run.folder / ".lock"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
+    with another_process(CLAIM, run.folder):
         assert "Another job" in world.refusal(**job, out=run.folder)
-        holder.communicate(b"\n")
+
+
+def test_a_read_lock_stops_no_job_and_lets_no_second_job_in(world, job):
+    folder = world.run(**job, limit=1).folder
+    with ExitStack() as second_job:
+        with another_process(READ_LOCK, folder):
+            assert len(world.run(**job, limit=2, out=folder).rows) == 2
+            assert not (folder / ".lock-private").stat().st_mode & 0o044
+            second_job.enter_context(another_process(CLAIM, folder))
+            assert "Another job" in world.refusal(**job, out=folder)
+        assert "Another job" in world.refusal(**job, out=folder)
 
 
 def test_shards_merge_into_the_unsharded_run(world, job, tmp_path):

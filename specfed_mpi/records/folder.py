@@ -3,11 +3,11 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.records import manifest as manifests
@@ -19,10 +19,10 @@ from specfed_mpi.records.manifest import Manifest, read_manifest
 from specfed_mpi.records.metrics import merge_metrics
 
 LOCK = ".lock"
-_DATE = (
-    ".first-date"  # a link whose target is the date, as a link is made in one step or not at all
-)
-_OWN_SCRATCH = {LOCK, _DATE, manifests.FILE_NAME + TEMPORARY_SUFFIX}
+_PRIVATE_LOCK = ".lock-private"
+# This is a link whose target is the date, since a link is made in one step or not at all.
+_DATE = ".first-date"
+_SCRATCH_FILES = {LOCK, _PRIVATE_LOCK, _DATE, manifests.FILE_NAME + TEMPORARY_SUFFIX}
 
 
 def new_folder() -> Path:
@@ -62,25 +62,45 @@ def _refuse_foreign(folder: Path, may_hold_shards: bool) -> None:
     if not folder.is_dir() or read_manifest(folder):
         return
     shards = {path.name for path in shard_folders(folder).values()} if may_hold_shards else set()
-    if foreign := sorted({path.name for path in folder.iterdir()} - _OWN_SCRATCH - shards):
+    if foreign := sorted({path.name for path in folder.iterdir()} - _SCRATCH_FILES - shards):
         raise InputError(
             f"{folder} holds '{foreign[0]}' and is not this run's folder. Choose another --out."
         )
 
 
+def _try_lock(file: IO[bytes], kind: int) -> bool:
+    try:
+        fcntl.lockf(file, kind | fcntl.LOCK_NB)  # On GPFS, flock would span one node only.
+    except (BlockingIOError, PermissionError):  # POSIX allows either for a lock that is taken.
+        return False
+    return True
+
+
+def _lock(folder: Path, open_files: ExitStack) -> None:
+    """Keeps other jobs out of the folder until `open_files` is closed.
+
+    Anyone who can read LOCK can hold a read lock on it, which must not stop a job. The job then
+    takes a read lock too, and excludes jobs that do the same with a file that others cannot read.
+    """
+    public = open_files.enter_context((folder / LOCK).open("a+b"))
+    if _try_lock(public, fcntl.LOCK_EX):
+        return
+    if _try_lock(public, fcntl.LOCK_SH):
+        descriptor = os.open(folder / _PRIVATE_LOCK, os.O_WRONLY | os.O_CREAT, 0o622)
+        if _try_lock(open_files.enter_context(os.fdopen(descriptor, "wb")), fcntl.LOCK_EX):
+            return
+    raise BlockingIOError
+
+
 @contextmanager
 def claimed(folder: Path, may_hold_shards: bool = False, is_ours: bool = False) -> Iterator[None]:
     """The kernel drops the lock when a job dies, so there is never one to clear by hand."""
-    with _claiming(folder):
-        _refuse_foreign(folder, may_hold_shards)
-        is_ours = is_ours or not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / LOCK).open("ab")
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # on GPFS, flock spans one node only
-        except PermissionError:  # POSIX allows this for a lock that is taken
-            raise BlockingIOError from None
-    with lock:
+    with ExitStack() as open_files:
+        with _claiming(folder):
+            _refuse_foreign(folder, may_hold_shards)
+            is_ours = is_ours or not folder.exists()
+            folder.mkdir(parents=True, exist_ok=True)
+            _lock(folder, open_files)
         try:
             yield
         finally:
@@ -98,7 +118,7 @@ def check_shard_parent(parent: Path) -> None:
 
 
 def shared_date(parent: Path, today: str) -> str:
-    """The date of whichever shard started first."""
+    """Returns the date of whichever shard started first."""
     with _claiming(parent), suppress(FileExistsError):
         (parent / _DATE).symlink_to(today)
     return os.readlink(parent / _DATE)

@@ -1,8 +1,9 @@
-"""What a rank's process starts with: its environment, its launcher and the rank count."""
+"""Prepares a rank's environment, and checks its launcher and the number of ranks."""
 
 import gc
 import os
 import shlex
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,16 @@ from specfed_mpi.errors import InputError
 # SLURM_NTASKS is left out: it is also set for a batch script's own single process.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
+# Each launcher names the ranks on this machine, then all ranks. Slurm comes last, since an mpirun
+# that runs inside its job may start a step with other counts.
+_LOCAL_AND_ALL_RANKS = (
+    ("MPI_LOCALNRANKS", "PMI_SIZE"),
+    ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_STEP_TASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"),
+)
+# Whoever sets one of these has chosen a network for that library, and loopback may not suit it.
+_NETWORK_CHOICES = ("UCX_TLS", "UCX_NET_DEVICES", "FI_PROVIDER", "OMPI_MCA_pml", "OMPI_MCA_btl")
+_LOOPBACK_INDEX = 1
 _ENVIRONMENT = {
     # Ranks on one host take turns, so a finished rank's threads must stop spinning soon.
     "GOMP_SPINCOUNT": "10000",
@@ -26,15 +37,34 @@ _ENVIRONMENT = {
 }
 
 
+def loopback_settings() -> dict[str, str]:
+    """Variables that keep MPI to shared memory and loopback, where it would use every interface."""
+    if not os.environ.keys().isdisjoint(_NETWORK_CHOICES):
+        return {}
+    loopback = socket.if_indextoname(_LOOPBACK_INDEX)
+    by_interface = dict.fromkeys(("UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE"), loopback)
+    # Open MPI's TCP transport listens on every interface, whichever one it is told to use.
+    return by_interface | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
+
+
+def _is_on_one_machine() -> bool:
+    for local, total in _LOCAL_AND_ALL_RANKS:
+        if local in os.environ:
+            return os.environ[local] == os.environ.get(total)
+    return False
+
+
 def prepare_environment() -> None:
-    """Libraries read these on import."""
-    for name, value in _ENVIRONMENT.items():
+    """Sets the variables that libraries read when they are imported, and MPI when it starts."""
+    for name, value in (
+        _ENVIRONMENT | (loopback_settings() if _is_on_one_machine() else {})
+    ).items():
         os.environ.setdefault(name, value)
 
 
 @contextmanager
 def large_imports() -> Iterator[None]:
-    """Collections would take an eighth of the time that torch and transformers take to import."""
+    """Pauses the garbage collector, which takes an eighth of the time of importing torch."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -48,12 +78,12 @@ def large_imports() -> Iterator[None]:
 
 
 def launcher_rank() -> int:
-    """This process's rank according to its launcher, known without MPI."""
+    """Returns this process's rank as its launcher gave it, which needs no MPI."""
     return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
 
 
 def launched_ranks() -> int:
-    """How many processes the launcher started; 1 if there was none."""
+    """Returns how many processes the launcher started, or 1 if there was no launcher."""
     return max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
 
 
@@ -66,7 +96,7 @@ def _mismatch(symptom: str, library: str) -> InputError:
 
 
 def check_launcher(library: str) -> None:
-    """Before MPI starts, since MPICH aborts under Open MPI's mpirun."""
+    """This check comes before MPI starts, since MPICH aborts under Open MPI's mpirun."""
     if "OMPI_COMM_WORLD_SIZE" in os.environ and "MPICH" in library:
         raise _mismatch("Open MPI's mpirun started this job", library)
 

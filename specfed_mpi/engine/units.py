@@ -57,7 +57,7 @@ class TokenUnit:
         return TokenSequence(request, sample, self._vocabulary.end_tokens, text)
 
     def describe(self, symbol: int) -> dict[str, Any]:
-        return {"token_id": symbol, "token": self.decoder.piece(symbol)}
+        return {"token_id": symbol, "bytes": list(self.decoder.spelling(symbol))}
 
 
 class ByteUnit:
@@ -100,9 +100,7 @@ class ByteUnit:
         return ByteSequence(request, sample, self._workers)
 
     def describe(self, symbol: int) -> dict[str, Any]:
-        spelling = b"" if symbol == END else bytes([symbol])
-        text = spelling.decode(errors="backslashreplace")
-        return {"token_id": symbol, "token": text, "bytes": list(spelling)}
+        return {"token_id": symbol, "bytes": [] if symbol == END else [symbol]}
 
 
 Unit = TokenUnit | ByteUnit

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specfed_mpi.prompts.prompt import Prompt
+from specfed_mpi.records.batch_output import spelled
 from specfed_mpi.records.schema import FINISH_REASONS, SOURCES
 
 if TYPE_CHECKING:
@@ -22,8 +23,8 @@ Tables = dict[str, list[Row]]
 class Finished(NamedTuple):
     """A generated or a scored sample."""
 
-    row: Row  # of generations.jsonl
-    tables: Callable[[], Tables]  # of metrics.h5
+    row: Row  # This is its line of generations.jsonl.
+    tables: Callable[[], Tables]  # This makes its rows of metrics.h5.
 
 
 def _finite(logprob: float) -> float | None:
@@ -51,17 +52,23 @@ def _row(
 
 class RowMaker:
     def __init__(self, describe: Callable[[int], Row], workers: int) -> None:
-        """describe: a symbol's id and its own text."""
+        """`describe` gives a symbol's `token_id` and `bytes`."""
         self._describe, self._workers = describe, workers
 
-    def _entries(self, found: "list[tuple[int, Likelihoods]]", top: int) -> list[Row]:
-        def entry(token: int, logprob: float) -> Row:
-            return self._describe(token) | {"logprob": _finite(logprob)}
+    def _entries(
+        self, found: "list[tuple[int, Likelihoods]]", top: int, healed: str = ""
+    ) -> list[Row]:
+        """`healed` is the prompt's end that the first token spells again. Its entry omits that."""
+
+        def entry(position: int, token: int, logprob: float) -> Row:
+            described = self._describe(token)
+            data = bytes(described["bytes"]).removeprefix(b"" if position else healed.encode())
+            return described | spelled(data) | {"logprob": _finite(logprob)}
 
         return [
-            entry(token, one.logprob)
-            | {"workers": one.workers, "top": [entry(*pair) for pair in one.top[:top]]}
-            for token, one in found
+            entry(position, token, one.logprob)
+            | {"workers": one.workers, "top": [entry(position, *pair) for pair in one.top[:top]]}
+            for position, (token, one) in enumerate(found)
         ]
 
     def _tables(
@@ -72,7 +79,7 @@ class RowMaker:
         began: float,
         first: float,
     ) -> Tables:
-        """found: by symbol. began and first: when it was admitted, and had its first token."""
+        """The sample was admitted at the time `began`, and had its first token at `first`."""
         key, read = (
             {"index": row["index"], "sample": row["sample"]},
             request.tokens if request else {},
@@ -105,7 +112,9 @@ class RowMaker:
             prompt, sequence.sample, text, tokens, sequence.finish_reason, error=sequence.error
         )
         if request.logprobs is not None:
-            row["logprobs"] = self._entries(found, request.logprobs)
+            # A first token that spells only the healed end of the prompt is not in the output.
+            healed = request.params.healed if len(written) == len(sequence.tokens) else ""
+            row["logprobs"] = self._entries(found, request.logprobs, healed)
         if prompt.request:
             read = next(iter(request.tokens.values()), ())
             row["request"] = prompt.request | {"prompt_tokens": len(read)}
@@ -155,7 +164,7 @@ class RowMaker:
 
 
 def round_row(report: "RoundReport", critical_path: Callable[[list[float]], float]) -> Row:
-    """All but the columns that only the recorder knows."""
+    """Returns a row of the `rounds` table, without the columns that only the recorder knows."""
     flight, flights = report.flight, [report.flight, *report.later_flights]
     computing = [reply.seconds for reply in flight.replies]
     waiting = min(critical_path(computing), flight.waiting_seconds)

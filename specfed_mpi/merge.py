@@ -18,22 +18,17 @@ def _finished_shards(parent: Path, found: dict[int, Path]) -> list[tuple[Path, M
     manifests = {number: m for number, path in found.items() if (m := read_manifest(path))}
     if not manifests:
         raise InputError(f"{parent} holds no shard-I folders of a run.")
-    first = manifests[min(manifests)]
-    count = int((first["settings"]["shard"] or "0/0").split("/")[1])
+    newest = min(manifests, key=lambda number: (-manifests[number]["format_version"], number))
+    standard = manifests[newest]
+    count = int((standard["settings"]["shard"] or "0/0").split("/")[1])
     for number, manifest in manifests.items():
-        expected = first["settings"] | {"shard": f"{number}/{count}"}
-        difference = setting_difference(expected, manifest["settings"], set())
-        difference = difference or model_difference(first, manifest)
-        for key, name in [
-            ("format_version", "the format version differs"),
-            ("prompts", "the prompts differ"),
-            ("date", "the first date differs"),
-        ]:
-            difference = difference or (name if first[key] != manifest[key] else None)
+        expected = standard["settings"] | {"shard": f"{number}/{count}"}
+        difference = setting_difference(manifest, expected, set())
+        difference = difference or model_difference(manifest, standard)
+        for key, name in [("prompts", "the prompts differ"), ("date", "the first date differs")]:
+            difference = difference or (name if standard[key] != manifest[key] else None)
         if difference:
-            raise InputError(
-                f"{found[number]} does not match {found[min(manifests)]}: {difference}."
-            )
+            raise InputError(f"{found[number]} does not match {found[newest]}: {difference}.")
     if missing := [
         n for n in range(count) if n not in manifests or not folders.is_finished(found[n])
     ]:
@@ -46,9 +41,9 @@ def _finished_shards(parent: Path, found: dict[int, Path]) -> list[tuple[Path, M
 
 def _join(target: Path, shards: list[tuple[Path, Manifest]]) -> int:
     """Returns the number of samples."""
-    first = shards[0][1]
-    manifest: Manifest = first | {
-        "settings": first["settings"] | {"shard": None},
+    standard = max((shard for _, shard in shards), key=lambda shard: shard["format_version"])
+    manifest: Manifest = standard | {
+        "settings": standard["settings"] | {"shard": None},
         "shards": len(shards),
     }
     manifest["attempts"], sources = [], []

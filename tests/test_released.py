@@ -1,135 +1,105 @@
-"""Run folders that the released code itself wrote: they open, resume and merge."""
+"""Run folders that earlier releases wrote still open, resume and merge. See make_released.py."""
 
-import json
-import shutil
-import subprocess
-import sys
+import tarfile
+from pathlib import Path
 
-import datasets
 import pytest
-import tiny
-from mpi_jobs import MPIRUN, ROOT, Run, flags
+from make_released import ARCHIVE, JOBS, RELEASES
+from mpi_jobs import Run
 
 from specfed_mpi import report
 from specfed_mpi.merge import merge
+from specfed_mpi.records.schema import FORMAT_VERSION
 
-VERSION_1 = "e2a1b15"
-# Runs each job whole, and again with a signal after two samples. PyTorch's attention spares
-# compiling that release's kernels.
-OLD_RANK = """
-import json, sys
-from specfed_mpi.run import prepare_environment
-prepare_environment()
-from specfed_mpi.command_line import build_parser, parse_settings
-from specfed_mpi.errors import Stopped
-from specfed_mpi.models import routes
-from specfed_mpi.server import job, loop
-from specfed_mpi.signals import StopSignal
-from specfed_mpi.transport.link import Link
-from specfed_mpi.worker import serve
-routes.choose_route, retire, link = lambda *_: "plain", loop.RoundLoop._retire, Link(300)
-def retire_and_stop(self):
-    retire(self)
-    self.stop.received = is_stopped and self.recorder._progress._done >= 2
-loop.RoundLoop._retire = retire_and_stop
-if link.rank:
-    serve(link, StopSignal())
-for arguments, is_stopped in [] if link.rank else json.loads(sys.argv[1]):
-    try:
-        job.run_job(parse_settings(build_parser("", ""), arguments), link, StopSignal())
-    except Stopped:
-        pass
-link.close()
-"""
+every_release = pytest.mark.parametrize("version", RELEASES)
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    """By name: a job's options, its whole run, and a stopped one."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(
-        ["git", "archive", VERSION_1, "specfed_mpi"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("the checkout has no history")
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    # Its turns end with a token that only the template names, and it leaves out unknown roles.
-    template = "{% for m in messages if m.role != 'developer' %}{{ m | tojson }}<end>{% endfor %}"
-    workers = []
-    for number in range(2):
-        model = tiny.build(nudge=number)
-        model.lm_head.weight.data[2] *= 4
-        workers.append(tiny.save(folder / f"model-{number}", model, tiny.byte_tokenizer(template)))
-    parts = [{"type": "text", "text": "1"}, {"type": "text", "text": "2"}]
-    turns = [{"role": "developer", "content": "d"}, {"role": "user", "content": parts, "x": 2.5}]
-    rows = [{"prompt": "a"}, {"prompt": "b"}, {"prompt": turns, "id": 1}, {"prompt": "c", "n": 3}]
-    (folder / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / "p.txt").write_text("id\tprompt\n1\ta\n2\tthe fox \n3\tthe \n")
-    (folder / "run.toml").write_text(r"stop = ['\times']")
-    features = datasets.Features(prompt=datasets.Json())
-    datasets.Dataset.from_list([{"prompt": [n]} for n in range(4)], features).save_to_disk(
-        folder / "saved"
-    )
-    common = {"workers": workers, "max_new_tokens": 40, "batch_size": 1}
-    paper = {
-        "protocol": "redistribute",
-        "uplink_k": 9,
-        "uplink_dtype": "float16",
-        "draft": workers[0],
-    }
-    jobs = {
-        "rows": common | {"prompts": folder / "p.jsonl", "template": "{context} {{x}} {prompt}"},
-        "raw": common | {"prompts": folder / "p.txt", "chat": "off", "config": folder / "run.toml"},
-        "paper": common | paper | {"dataset": folder / "saved", "weights": [1, 3]},
-    }
-    requests = [
-        (flags(**job, out=folder / f"{name}-{is_stopped}"), is_stopped)
-        for name, job in jobs.items()
-        for is_stopped in (False, True)
-    ]
-    requests.append((flags(**jobs["raw"], out=folder / "shards", shard="0/2"), False))
-    command = [*MPIRUN, "-n", "3", sys.executable, "-c", OLD_RANK, json.dumps(requests)]
-    subprocess.run(command, cwd=folder, check=True, stdin=subprocess.DEVNULL, timeout=200)
-    return {
-        n: (job, Run(folder / f"{n}-False"), Run(folder / f"{n}-True")) for n, job in jobs.items()
-    }
+@pytest.fixture(autouse=True)
+def unpacked(tmp_path, monkeypatch):
+    """The runs name their models and prompts by relative paths."""
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["rows", "raw", "paper"])
-def test_an_unfinished_run_resumes_to_the_tokens_it_would_have_given(world, old, name):
-    job, whole, stopped = old[name]
-    assert len(report.load_run(stopped.folder).sequences) == len(stopped.rows) == 2
-    assert "--presence-penalty was 0" in world.refusal(
-        **job, presence_penalty=1, out=stopped.folder
-    )
-    resumed = world.run(**job, out=stopped.folder)
-    assert resumed.rows == whole.rows and len(whole.rows) == 4
-    assert any(2 in tokens[:-1] for tokens in whole.tokens[2:]), "today's rules would end earlier"
+def released(version, name):
+    return Run(Path(str(version), name))
+
+
+@every_release
+@pytest.mark.parametrize("name", ["raw", "paper"])
+def test_an_unfinished_run_keeps_its_rows_and_goes_on_by_todays_rules(world, version, name):
+    job, stopped = JOBS[name], released(version, f"{name}-stopped")
+    whole, kept = released(version, f"{name}-whole"), stopped.rows
+    assert len(report.load_run(stopped.folder).sequences) == len(kept) == 2
+    refusal = world.refusal(**job, presence_penalty=1, out=stopped.folder)
+    assert "--presence-penalty was 0" in refusal
+    resumed, fresh = world.run(**job, out=stopped.folder), world.run(**job)
+    assert resumed.rows == kept + fresh.rows[2:] and len(resumed.rows) == 6
+    # Version 1 healed no prompt, and ran past the template's end token.
+    assert (resumed.tokens == whole.tokens) == (version > 1)
+    assert ("An older release" in resumed.output) == (version < FORMAT_VERSION)
     frames = report.load_run(resumed.folder)
-    assert len(frames.positions) == whole.summary["generated_tokens"]
-    assert frames.summary.get("mean_epsilon") == pytest.approx(
-        whole.summary.get("mean_epsilon"), abs=1e-5
+    assert len(frames.positions) == sum(map(len, resumed.tokens))
+    assert frames.manifest["format_version"] == FORMAT_VERSION and frames.settings["heal"] == "on"
+
+
+def test_prompts_that_now_read_otherwise_are_refused_with_the_upgrade_step(world):
+    for name in ("braces", "columns"):
+        stopped = released(1, f"{name}-stopped")
+        refusal = world.refusal(**JOBS[name], out=stopped.folder)
+        assert "--row-settings off" in refusal and "finish it with 0.1.0" in refusal
+        assert len(stopped.rows) == 2
+    assert len(world.run(**JOBS["columns"], row_settings="off", out=stopped.folder).rows) == 4
+
+
+def test_a_rows_own_settings_resume(world):
+    resumed = world.run(**JOBS["columns"], out=released(2, "columns-stopped").folder)
+    whole = released(2, "columns-whole")
+    assert resumed.tokens == whole.tokens
+    assert resumed.table("logprobs")["logprob"] == pytest.approx(
+        whole.table("logprobs")["logprob"], abs=1e-4
     )
 
 
-def test_a_finished_run_opens_whole(old):
-    for _, whole, _ in old.values():
+@every_release
+def test_a_run_never_changes_its_unit_halfway(world, version):
+    out = released(version, "raw-stopped").folder
+    assert "--unit was token" in world.refusal(**JOBS["raw"], unit="byte", out=out)
+
+
+@every_release
+def test_a_finished_run_opens_whole(version):
+    for name in ("raw", "columns", "paper"):
+        whole = released(version, f"{name}-whole")
         run = report.load_run(whole.folder)
         for table in ("rounds", "positions", "sequences"):
-            for name, values in whole.table(table).items():
-                columns = getattr(run, table).filter(regex=rf"^{name}(_\d)?$").to_numpy()
+            for column, values in whole.table(table).items():
+                columns = getattr(run, table).filter(regex=rf"^{column}(_\d)?$").to_numpy()
                 assert (columns.reshape(values.shape) == values).all()
-        assert list(run.generations["token_ids"]) == whole.tokens and run.logprobs.empty
-        kept = {name: value for name, value in whole.summary.items() if name != "bias_bound"}
-        for name, value in kept.items():
-            assert run.summary[name] == pytest.approx(value)
-        assert run.settings["heal"] == "off"
-    assert run.summary["bias_bound"] > whole.summary["bias_bound"]  # by the 16-bit rounding
+        assert list(run.generations["token_ids"]) == whole.tokens
+        assert run.logprobs.empty == ((version, name) != (2, "columns"))
+        for key in whole.summary.keys() - {"bias_bound"}:
+            assert run.summary[key] == pytest.approx(whole.summary[key])
+        assert run.settings["heal"] == ("off" if version == 1 else "on")
+    # Version 1 left the 16-bit rounding out of this bound.
+    assert (run.summary["bias_bound"] > whole.summary["bias_bound"]) == (version == 1)
 
 
-def test_a_new_shard_joins_an_old_one(world, old, tmp_path):
-    job, whole, _ = old["raw"]
-    out = shutil.copytree(whole.folder.with_name("shards"), tmp_path / "out", symlinks=True)
-    world.run(**job, out=out, shard="1/2")
+@every_release
+def test_released_shards_merge(version):
+    merged, whole = released(version, "whole-shards"), released(version, "paper-whole")
+    merge(merged.folder)
+    assert merged.rows == whole.rows
+    assert merged.summary["mean_epsilon"] == pytest.approx(whole.summary["mean_epsilon"], abs=1e-5)
+
+
+@every_release
+def test_a_shard_that_was_resumed_today_joins_a_released_one(world, version):
+    out = released(version, "shards").folder
+    world.run(**JOBS["raw"], out=out, shard="1/2")
     merge(out)
-    assert Run(out).rows == whole.rows
+    expected = released(version, "raw-whole").rows[:5] + world.run(**JOBS["raw"]).rows[5:]
+    assert Run(out).rows == expected
+    assert len(report.load_run(out).positions) == sum(map(len, Run(out).tokens))

@@ -43,9 +43,8 @@ class Deployment:
         federation: Federation,
         cards: list[Card],
         draft: "LocalModel | None",
-        format_version: int | None,
     ) -> None:
-        self.settings, self.federation, self.format_version = settings, federation, format_version
+        self.settings, self.federation = settings, federation
         self._draft = draft
         self.cards = dict(enumerate(cards)) | ({DRAFT: draft.card} if draft else {})
         self.unit = unit = choose_unit(settings, self.cards)
@@ -64,7 +63,7 @@ class Deployment:
         )
 
     def intake(self, settings: Settings, date: datetime, imposed: Own | None = None) -> Intake:
-        return Intake(settings, self.cards, self.unit, date, self.format_version, imposed)
+        return Intake(settings, self.cards, self.unit, date, imposed)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

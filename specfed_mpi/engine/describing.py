@@ -56,4 +56,4 @@ def describe(
     from specfed_mpi.engine.deployment import Deployment
 
     draft = drafts[0] if drafts else None
-    return Deployment(settings, federation, cards, draft, specs[0].format_version)
+    return Deployment(settings, federation, cards, draft)

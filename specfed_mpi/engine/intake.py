@@ -27,10 +27,9 @@ class Intake:
         cards: dict[int, Card],
         unit: Unit,
         date: datetime,
-        format_version: int | None = None,
         imposed: Own | None = None,
     ) -> None:
-        """cards: by worker, then the draft's. format_version: of the run being resumed.
+        """cards: by worker, then the draft's.
 
         imposed: settings that beat even a row's own.
         """
@@ -40,7 +39,7 @@ class Intake:
             model: PromptEncoder(card, settings.chat == "auto", date)
             for model, card in cards.items()
         }
-        self._needs_everyone = bool(settings.audit_k) or format_version == 1
+        self._needs_everyone = bool(settings.audit_k)
         self.decoder = unit.decoder
         self._draft_decoder = Decoder(cards.get(DRAFT, cards[0]).tokenizer)
 

@@ -43,13 +43,9 @@ def _library_versions() -> dict[str, str]:
 
 
 def run_job(settings: Settings, link: Link, stop: StopSignal) -> None:
-    precedent = resuming.precedent_of(settings)
-    settings, specs = (
-        resuming.continued(settings, precedent),
-        resuming.model_specs(settings, precedent),
-    )
+    specs = resuming.model_specs(settings, resuming.precedent_of(settings))
     with stop.interruptible():
-        selection = Selection(settings, format_version=specs[0].format_version)
+        selection = Selection(settings)
     out = Path(settings.out).expanduser() if settings.out else folders.new_folder()
     job = Job(settings, selection, out, Console(), psutil.Process().create_time())
     try:
@@ -143,9 +139,8 @@ class Job:
         )
         if not self._imposed:
             say("Loading the models; any that are new are downloaded first.")
-        format_version = deployment.format_version or FORMAT_VERSION
         manifest = {
-            "format_version": format_version,
+            "format_version": FORMAT_VERSION,
             "settings": settings.model_dump(),
             "date": date,
             "prompts": {"count": selection.total, "digest": selection.digest(selection.total)},
@@ -160,6 +155,8 @@ class Job:
                 say(f"{folder} is already finished.")
                 return
             say(f"Resuming: {len(log.earlier)} of {driver.total} samples are done.")
+            if earlier["format_version"] < FORMAT_VERSION:
+                self._console.note("An older release began this run; the rest has today's rules.")
         critical_path = deployment.engine.policy.forecast.critical_path  # this loads the weights
         attempts = earlier["attempts"] if earlier else []
         manifest["attempts"] = [*attempts, self._attempt(deployment)]
@@ -168,7 +165,7 @@ class Job:
             log.open()
             metrics.keep_only(folder, log.earlier, manifest)
             with closing(
-                metrics.MetricsWriter(folder, {"format_version": format_version})
+                metrics.MetricsWriter(folder, {"format_version": FORMAT_VERSION})
             ) as writer:
                 driver.run(Recorder(log, writer, len(attempts), critical_path).record, log.earlier)
             summary = folders.finish(folder, manifest, [(folder, 0)])

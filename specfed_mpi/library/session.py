@@ -11,7 +11,7 @@ from specfed_mpi.command_line import settings_from
 from specfed_mpi.engine.describing import describe
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.request import DRAFT
-from specfed_mpi.errors import InputError, printable
+from specfed_mpi.errors import printable
 from specfed_mpi.job import resuming
 from specfed_mpi.job.console import Console
 from specfed_mpi.job.driving import Driver
@@ -19,7 +19,6 @@ from specfed_mpi.job.job import Job
 from specfed_mpi.job.rows import Row
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records.generations import read_generations
-from specfed_mpi.records.schema import FORMAT_VERSION
 from specfed_mpi.settings import Settings
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.link import Link
@@ -80,8 +79,6 @@ class Session:
         """counts_on: numbers the prompts after those of earlier calls, and so draws afresh."""
         settings, first = settings_from(given), self._prompts_so_far if counts_on else 0
         if earlier := resuming.precedent_of(settings):
-            if earlier["format_version"] != FORMAT_VERSION:
-                raise InputError(f"{settings.out} holds an older run, which only the job resumes.")
             first = earlier["first_index"]
         selection = Selection(settings, typed, first)
         if settings.out:

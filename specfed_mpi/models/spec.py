@@ -12,4 +12,3 @@ class ModelSpec:
     allow_pickle: bool = False
     # Of the run that is being resumed.
     revision: str = ""
-    format_version: int | None = None

@@ -38,4 +38,4 @@ def arrow_rows(source: str, batches: Iterable[Any]) -> Iterator[Row]:
                 restored = {name: _restored(stored[name], kind) for name, kind in nested.items()}
             except ValueError as error:
                 raise InputError(f"{place} has a JSON column that is not JSON: {error}") from None
-            yield Row(place, stored | restored, stored)
+            yield Row(place, stored | restored)

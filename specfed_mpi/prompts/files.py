@@ -40,7 +40,6 @@ def with_numbers(value: Any) -> Any:
 class Row(NamedTuple):
     place: str
     value: Any  # text, a list of messages, or a dict of columns
-    stored: Any = None  # the value as Arrow holds it, where that differs
 
 
 def is_blank(value: Any) -> bool:

@@ -17,7 +17,6 @@ from specfed_mpi.prompts.layout import PROMPT_NAMES, Layout
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.prompts.references import aligned_references
 from specfed_mpi.prompts.templates import Template
-from specfed_mpi.prompts.version_1 import Version1Layout
 from specfed_mpi.settings import Settings, listed
 
 _BUILT_IN = Path(__file__).with_name("builtin.txt")
@@ -40,10 +39,10 @@ def _templates(settings: Settings) -> list[str]:
 class _Source:
     """A run's rows, from wherever its settings point."""
 
-    def __init__(self, settings: Settings, typed: list[Any] | None, is_version_1: bool) -> None:
-        self._settings, self._typed, self._is_version_1 = settings, typed, is_version_1
+    def __init__(self, settings: Settings, typed: list[Any] | None) -> None:
+        self._settings, self._typed = settings, typed
         self._templates = _templates(settings)
-        self.layout = (Version1Layout if is_version_1 else Layout)(settings, self._templates)
+        self.layout = Layout(settings, self._templates)
 
     def _file(self, path: str, names: Iterable[str | None], **options: Any) -> InputFile:
         return InputFile(
@@ -67,8 +66,6 @@ class _Source:
         if not settings.prompts:
             return InputFile(_BUILT_IN).all_rows()
         options = {"skip_lines": settings.skip_lines, "stated_format": settings.format}
-        if self._is_version_1:
-            return self._file(settings.prompts, [], **options).all_rows()
         names = [
             *PROMPT_NAMES,
             settings.field,
@@ -114,14 +111,10 @@ class Selection:
     """The prompts after --shuffle and --limit. Iterating gives this shard's."""
 
     def __init__(
-        self,
-        settings: Settings,
-        typed: list[Any] | None = None,
-        first_index: int = 0,
-        format_version: int | None = None,
+        self, settings: Settings, typed: list[Any] | None = None, first_index: int = 0
     ) -> None:
-        """typed: rows that a program hands over. format_version: of the run being resumed."""
-        source, self.first_index = _Source(settings, typed, format_version == 1), first_index
+        """`typed` holds the rows that a program hands over, in place of a file."""
+        source, self.first_index = _Source(settings, typed), first_index
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._shard, self._shards = settings.shard_of
         offsets, end = array("q"), 0

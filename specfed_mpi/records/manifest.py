@@ -1,4 +1,4 @@
-"""run.json: what a run is, and so what another attempt or shard must agree with."""
+"""Reads run.json, which describes a run, and compares another attempt or shard with it."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,8 @@ from specfed_mpi.settings import EXACT_SPEED_SETTINGS, SPEED_SETTINGS, Settings,
 
 FILE_NAME = "run.json"
 Manifest = dict[str, Any]
-# Where they differ from the defaults.
-VERSION_1_SETTINGS = {"heal": "off", "row_settings": "off", "unit": "token"}
+# Format version 1 had none of these settings. These values describe what its runs did.
+_ABSENT_IN_VERSION_1 = {"heal": "off", "row_settings": "off", "unit": "token"}
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -26,7 +26,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def checked(manifest: Any, path: Path) -> Manifest:
-    """With what an earlier release did not record, as that release behaved."""
+    """Returns the manifest, and fills in what an earlier release did not record."""
     if not isinstance(manifest, dict) or not {"format_version", "settings"} <= manifest.keys():
         raise InputError(f"{path} was not written by specfed_mpi, or is damaged.")
     if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
@@ -35,14 +35,18 @@ def checked(manifest: Any, path: Path) -> Manifest:
             f"up to version {FORMAT_VERSION}. Upgrade specfed_mpi."
         )
     defaults = Settings().model_dump() | (
-        VERSION_1_SETTINGS if manifest["format_version"] == 1 else {}
+        _ABSENT_IN_VERSION_1 if manifest["format_version"] == 1 else {}
     )
     settings = defaults | manifest["settings"]
     return {"first_index": 0, "has_requests": 0, "unit": "token", **manifest, "settings": settings}
 
 
-def setting_difference(old: dict[str, Any], new: dict[str, Any], ignore: set[str]) -> str | None:
-    """The first setting that differs and could change the output."""
+def setting_difference(earlier: Manifest, new: dict[str, Any], ignore: set[str]) -> str | None:
+    """Names the first setting that differs from the earlier run's and could change the output."""
+    old = earlier["settings"]
+    ignore = ignore | {"out", "unit"}  # `model_difference` compares the unit that was chosen.
+    if earlier["format_version"] == 1:
+        ignore |= _ABSENT_IN_VERSION_1.keys()
     free = SPEED_SETTINGS | (EXACT_SPEED_SETTINGS if old["protocol"] == "exact" else set())
 
     def comparable(settings: dict[str, Any], name: str) -> Any:
@@ -53,12 +57,14 @@ def setting_difference(old: dict[str, Any], new: dict[str, Any], ignore: set[str
         return settings[name].partition("@")[0] if name == "draft" else value
 
     for name in ("protocol", *old, *new):
-        if name not in free | ignore | {"out"} and comparable(old, name) != comparable(new, name):
+        if name not in free | ignore and comparable(old, name) != comparable(new, name):
             return f"{flag(name)} was {old.get(name)!r} and is now {new.get(name)!r}"
     return None
 
 
 def model_difference(old: Manifest, new: Manifest) -> str | None:
+    if old["unit"] != new["unit"]:
+        return f"--unit was {old['unit']} and is now {new['unit']}"
     models = [("worker", *pair) for pair in zip(old["workers"], new["workers"], strict=True)]
     if old["settings"]["protocol"] != "exact" and old["draft"]:
         models.append(("draft", old["draft"], new["draft"]))

@@ -5,7 +5,7 @@
     indexes/PATH/digests          each file's digest, by its stamp
     indexes/PATH/METHOD-CONTENT/  an entry: the passages, or a search index over them
 
-The names in capitals are HMACs.
+The names in capitals are hashes.
 """
 
 import fcntl
@@ -95,7 +95,7 @@ class IndexFolder:
 
     @contextmanager
     def writing(self, method: str, content: str) -> Iterator[Path]:
-        """Yields an empty entry. It counts once it has checksums, and replaces the method's others."""
+        """Yields an empty entry. Once it is complete, it replaces the method's other entries."""
         entry = self._folder / f"{method}-{content}"
         if entry.exists():
             shutil.rmtree(entry)
@@ -122,24 +122,26 @@ class Cache:
         self._secret = bytes.fromhex(secret)
 
     def sign(self, *values: Any) -> str:
-        """Returns an HMAC, from which nobody without the secret can confirm a guess at the values."""
+        """Returns an HMAC, with which only the secret's holder can test a guess at the values."""
         message = json.dumps(values, sort_keys=True).encode()
         return hmac.new(self._secret, message, "sha256").hexdigest()[:32]
 
     @contextmanager
     def index_folder(self, corpus_path: Path) -> Iterator[IndexFolder]:
         indexes = _private_folder(self._folder / "indexes")
-        folder = _private_folder(indexes / self.sign("path", str(corpus_path)))
+        folder = _private_folder(indexes / xxhash.xxh3_128_hexdigest(os.fsencode(corpus_path)))
         with _locked(folder, self._progress):
             yield IndexFolder(folder)
 
+    def _version_path(self, version: str) -> Path:
+        """A version comes from another machine. Once it is signed, it cannot name another path."""
+        return _private_folder(self._folder / "versions") / self.sign("record", version)
+
     def remember_version(self, version: str, description: Any) -> None:
-        path = _private_folder(self._folder / "versions") / version
+        path = self._version_path(version)
         with _locked(self._folder, self._progress):
             if read_record(path) is None:
                 write_record(path, description)
 
     def recall_version(self, version: str) -> Any:
-        """The version comes from another machine, so it must not be able to name a path."""
-        is_plain = version.isascii() and version.isalnum() and len(version) < 100
-        return read_record(self._folder / "versions" / version) if is_plain else None
+        return read_record(self._version_path(version))

@@ -70,7 +70,7 @@ class Corpus:
             if names
         ]
         if earlier["method"] != self._method:
-            clauses.append("the embedding model, the encoding or the search's version is another")
+            clauses.append("the embedding model, the encoding or the software differs")
         return printable(f"The documents have changed: {'; '.join(clauses)}.")
 
 
@@ -145,6 +145,6 @@ def open_corpus(
         return Corpus(passages, search, cache, method)
     except OSError as error:
         raise InputError(
-            f"Cannot keep the documents' index in {cache_path} ({error.strerror or 'not written'}). "
+            f"Cannot keep the documents' index in {cache_path} ({error.strerror or 'no space'}). "
             "Set XDG_CACHE_HOME to a folder that you can write to, with free space and file locks."
         ) from None

@@ -62,9 +62,16 @@ class EmbeddingSearch:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 files.folder, trust_remote_code=False
             )
-            self._model = AutoModel.from_pretrained(
-                files.folder, trust_remote_code=False, use_safetensors=True, dtype=torch.float32
+            self._model, loading = AutoModel.from_pretrained(
+                files.folder,
+                trust_remote_code=False,
+                use_safetensors=True,
+                dtype=torch.float32,
+                output_loading_info=True,
             )
+        # transformers fills missing weights with random numbers. BERT's pooler is never used here.
+        if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+            raise InputError(f"The embedding model {model} lacks the weights {missing[0]}.")
         self._max_tokens = settings[_LIMITS].get("max_seq_length") or min(
             self._tokenizer.model_max_length,
             getattr(self._model.config, "max_position_embeddings", _MOST_TOKENS),

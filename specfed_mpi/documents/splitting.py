@@ -12,7 +12,7 @@ MAX_BYTES = 1600
 _WINDOW = 4 * MAX_BYTES  # characters
 _LONGEST_HEADING = 100  # characters
 _LINE_BREAKS = re.compile(r"(\n\s*)")
-_FINISHED_LINE = re.compile(r"[.!?|\u3002\uff01\uff1f\u0964\u061f][\"'”“’»«)\]」』*_]*$")
+_FINISHED_LINE = re.compile(r"[.!?|\u3002\uff01\uff1f\u0964\u061f][\"'”“\u2019»«)\]」』*_]*$")
 _NEW_BLOCK = re.compile(r"[-*+•|]\s|#+\s|\d+[.)]\s")
 
 
@@ -62,7 +62,8 @@ def split_passages(text: str) -> list[str]:
     if _size(text) <= MAX_BYTES:
         return [text] if text else []
     spans: list[tuple[int, int]] = []
-    for start, chunk in _chunks(_without_weak_breaks(text)):
+    # The splitter keeps a paragraph whole only if a break follows it, so the last one gets a break.
+    for start, chunk in _chunks(_without_weak_breaks(text) + "\n\n"):
         end = start + len(chunk)
         if spans:
             # A scrap is of no use alone, so it joins the passage before it where both fit.

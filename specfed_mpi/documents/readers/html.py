@@ -1,12 +1,13 @@
 """Reads the text of a web page, with its paragraphs, lists and table rows."""
 
+import codecs
 import re
 from html.parser import HTMLParser
 from pathlib import Path
 
 from specfed_mpi.documents.faults import Unusable
 from specfed_mpi.documents.readers import plain
-from specfed_mpi.documents.readers.layout import Layout
+from specfed_mpi.documents.readers.layout import SUPERSCRIPT, Layout
 
 _CODE_TAGS = {"script", "style", "template"}
 _BLOCK_TAGS = re.compile(
@@ -15,6 +16,8 @@ _BLOCK_TAGS = re.compile(
 )
 _DECLARED_ENCODING = re.compile(rb"<(?:meta[^>]*charset|\?xml[^>]*encoding)\s*=\W*([\w-]+)", re.I)
 _DECLARATION_BYTES = 4096
+# Browsers read an unknown <![...]> as a comment, but some versions of Python's parser raise.
+_MARKED_SECTION = re.compile(r"<!\[(?!CDATA\[)")
 # Browsers read pages with these labels in a wider encoding, and pages rely on that.
 _WIDER_ENCODINGS = {"iso-8859-1": "cp1252", "us-ascii": "cp1252", "gb2312": "gb18030"}
 
@@ -33,6 +36,8 @@ class _Page(HTMLParser):
             return
         elif tag == "br":
             self.layout.end_line()
+        elif tag == "sup":
+            self.layout.write(SUPERSCRIPT)
         elif tag == "li":
             self.layout.start_item()
         elif tag == "tr":
@@ -54,6 +59,9 @@ class _Page(HTMLParser):
             self.layout.end_paragraph()
             self._is_preformatted &= tag != "pre"
 
+    def unknown_decl(self, data: str) -> None:
+        self.handle_data(data.removeprefix("CDATA["))
+
     def handle_data(self, data: str) -> None:
         if not self._open_code_tags:
             self.layout.write(data if self._is_preformatted else re.sub(r"[ \t\n\f]+", " ", data))
@@ -61,15 +69,20 @@ class _Page(HTMLParser):
 
 def read_text(path: Path, encoding: str) -> str:
     with path.open("rb") as file:
-        if declared := _DECLARED_ENCODING.search(file.read(_DECLARATION_BYTES)):
-            label = declared[1].decode().lower()
-            encoding = _WIDER_ENCODINGS.get(label, label)
-    page = _Page()
+        start = file.read(_DECLARATION_BYTES)
+    declared = _DECLARED_ENCODING.search(start)
+    if start.startswith(codecs.BOM_UTF8):  # As in a browser, the mark outranks the declaration.
+        encoding = "utf-8"
+    elif declared:
+        label = declared[1].decode().lower()
+        encoding = _WIDER_ENCODINGS.get(label, label)
     try:
-        page.feed(plain.read_text(path, encoding))
+        source = plain.read_text(path, encoding)
     except (Unusable, LookupError):
         if declared:  # The declared name is part of the file, so the message leaves it out.
             raise Unusable("Is not in the encoding that it declares. Mend its charset.") from None
         raise
+    page = _Page()
+    page.feed(_MARKED_SECTION.sub("<!", source))
     page.close()
     return page.layout.text()

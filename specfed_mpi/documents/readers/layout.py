@@ -1,5 +1,7 @@
 """Writes paragraphs, lists and tables as plain text, in the way that Markdown does."""
 
+SUPERSCRIPT = "^"  # Without a mark, ten to the sixth power would read as 106.
+
 
 class Layout:
     """Holds each break back until text follows it, so that empty elements leave no trace."""
@@ -11,11 +13,17 @@ class Layout:
         self._is_in_row = False
         self._row_has_text = False
 
+    def _trim_spaces(self) -> None:
+        while self._pieces and not self._pieces[-1].strip(" "):
+            self._pieces.pop()
+        if self._pieces:
+            self._pieces[-1] = self._pieces[-1].rstrip(" ")
+
     def write(self, text: str) -> None:
         if self._break or self._marker:
             if not text.strip():
                 return
-            self._pieces[-1:] = [piece.rstrip(" ") for piece in self._pieces[-1:]]
+            self._trim_spaces()
             text = self._break + self._marker + text.lstrip(" ")
             self._break = self._marker = ""
         self._pieces.append(text)
@@ -46,6 +54,7 @@ class Layout:
 
     def end_row(self) -> None:
         if self._row_has_text:
+            self._trim_spaces()
             self._pieces.append(f" {self._marker}|")
             self._break = "\n"
         self._marker = ""

@@ -11,6 +11,7 @@ from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.files import InputFile, is_blank
 
 MAX_ID_LENGTH = 512  # characters; an id leaves the host, and a longer one is probably the text
+_REPEATED_COLUMN = "Names a column twice. Rename one of them."
 _NO_TEXT_COLUMN = (
     "Has no column `text`. Give that name to the column with the documents' text, in the table's "
     "first line, or rename the file to .txt to read all of it as text."
@@ -26,7 +27,7 @@ def _without_content(error: InputError, path: Path, encoding: str) -> Unusable:
         "holds the separator, and remove any title above the column names.",
         "broken quotation": "Has a broken quotation. Quote the whole cell, and double each "
         "quotation mark inside it.",
-        "names the column": "Names a column twice. Rename one of them.",
+        "names the column": _REPEATED_COLUMN,
         "is not JSON": "Is not valid JSON. A .jsonl file has one object on each line, and a .json "
         "file has one array of objects.",
         "JSON array": "Is not a JSON array of objects. Rename it to .txt to read it as text.",
@@ -56,6 +57,8 @@ def read_rows(name: str, path: Path, encoding: str) -> Iterator[tuple[str, str]]
             place = row.place.rpartition(", ")[2]
             columns = row.value if isinstance(row.value, dict) else {}
             cells = {column.strip().lower(): value for column, value in columns.items()}
+            if len(cells) < len(columns):
+                raise Unusable(_REPEATED_COLUMN, place)
             if "text" not in cells:
                 raise Unusable(_NO_TEXT_COLUMN, place)
             row_id, text = _cell(cells, "id", place).strip(), _cell(cells, "text", place)

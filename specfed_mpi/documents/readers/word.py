@@ -4,16 +4,24 @@ from pathlib import Path
 from typing import Any
 
 import docx
+from docx.oxml.ns import qn
 from docx.oxml.parser import parse_xml
 from lxml.etree import QName
 
 from specfed_mpi.documents.faults import Unusable
-from specfed_mpi.documents.readers.layout import Layout
+from specfed_mpi.documents.readers.layout import SUPERSCRIPT, Layout
 
 _SIDE_PARTS = ("footnotes", "endnotes", "comments", "header", "footer")
 # These hold formatting, text that a tracked change removed, and a second copy of each text box.
 _NOT_TEXT = {"pPr", "del", "moveFrom", "Fallback"}
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "noBreakHyphen": "-"}
+
+
+def _is_superscript(run: Any) -> bool:
+    if run is None or run.find("{*}t") is None:
+        return False
+    alignment = run.find("{*}rPr/{*}vertAlign")
+    return alignment is not None and alignment.get(qn("w:val")) == "superscript"
 
 
 def _write(element: Any, layout: Layout) -> None:
@@ -25,6 +33,10 @@ def _write(element: Any, layout: Layout) -> None:
         raise Unusable("Holds another file that Word has not merged yet. Save it again in Word.")
     if tag == "t" or tag in _CHARACTERS:
         layout.write(_CHARACTERS.get(tag, element.text or ""))
+    elif tag == "sym":
+        layout.write(chr(int(element.get(qn("w:char")), 16)))
+    elif tag == "r" and _is_superscript(element) and not _is_superscript(element.getprevious()):
+        layout.write(SUPERSCRIPT)
     elif tag in ("br", "cr"):
         layout.end_line()
     elif tag == "tr":

@@ -78,6 +78,8 @@ Bias = dict[Annotated[str, Field(pattern=r"^\d+$")], Annotated[float, Field(ge=-
 Positive = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
+# A top-p of 0 keeps only the likeliest token, and so does any mass below that token's share.
+Nucleus = Annotated[Share, AfterValidator(lambda mass: mass or 1e-9)]
 
 
 def option(default: Any, group: str, value: str, description: str) -> Any:
@@ -185,7 +187,7 @@ class Settings(BaseModel):
     top_k: Annotated[int, Field(ge=0)] | None = option(
         None, "sampling", "N", "keep each model's N likeliest tokens; the paper's K is --uplink-k"
     )
-    top_p: Annotated[Share, Field(gt=0)] | None = option(
+    top_p: Nucleus | None = option(
         None, "sampling", "P", "keep each model's likeliest tokens up to this mass"
     )
     min_p: Share | None = option(

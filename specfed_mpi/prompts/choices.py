@@ -1,34 +1,85 @@
-"""A multiple-choice row's choices, and which of them its reference means."""
+"""Reads a multiple-choice row's choices, and finds which of them are right."""
 
+import re
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.columns import MISSING, as_text, column, no_column
 from specfed_mpi.prompts.conversations import decoded
-from specfed_mpi.prompts.files import Row, is_blank
+from specfed_mpi.prompts.files import Row, is_blank, with_numbers
+
+_LIKE_A_LABEL = re.compile(r"(?:option|choice|answer)?[ _]?\(?(?:[a-z]|\d+)[.)]?", re.IGNORECASE)
 
 
-def read_choices(row: Row, name: str) -> dict[str, str]:
-    """By label: the row's own, or else letters."""
+class Choices(NamedTuple):
+    by_label: dict[str, str]  # The labels are the row's, or else letters.
+    marked: list[str] | None = None  # These are right, if the column itself marks choices.
+
+
+def _are_marks(values: Any) -> bool:
+    """A mark is true or false, or a score from 0 to 1."""
+    numbers = with_numbers(values) if isinstance(values, list) else [None]
+    return all(isinstance(number, int | float) and 0 <= number <= 1 for number in numbers)
+
+
+def _has_choices_as_keys(mapping: dict[str, Any], place: str) -> bool:
+    """Tells {"yes": 1, "no": 0} from {"A": 0.5, "B": 0.25}, whose values are the choices."""
+    if not _are_marks(values := with_numbers(list(mapping.values()))):
+        return False
+    if not all(_LIKE_A_LABEL.fullmatch(str(key)) for key in mapping):
+        return True
+    if not set(values) <= {0, 1}:
+        return False
+    if len(set(values)) == len(values):  # If a value were repeated, it could not be a choice.
+        raise InputError(
+            f"{place} is {as_text(mapping)}, whose keys could be the labels or the choices. "
+            "Give the choices as a list, and the right one with --reference-field."
+        )
+    return True
+
+
+def _parts(value: Any, place: str) -> tuple[Any, Any, Any]:
+    """Returns the choices' texts, their labels and their marks. The last two may be None."""
+    if not isinstance(value, dict):
+        return value, None, None
+    if isinstance(value.get("text"), list):  # ARC's layout
+        return value["text"], value.get("label"), None
+    if isinstance(value.get("choices"), list) and _are_marks(value.get("labels")):  # TruthfulQA's
+        return value["choices"], None, value["labels"]
+    if value and _has_choices_as_keys(value, place):
+        return list(value), None, list(value.values())
+    return list(value.values()), list(value), None
+
+
+def read_choices(row: Row, name: str) -> Choices:
     if (value := column(row, name)) is MISSING:
         raise no_column(row, f"there is no column '{name}'")
     value = decoded(value, f"the column '{name}'", row.place) if isinstance(value, str) else value
-    if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC's layout
-        texts, labels = value["text"], value.get("label")
-    elif isinstance(value, dict):
-        texts, labels = list(value.values()), list(value)
-    else:
-        texts, labels = value, None
+    texts, labels, marks = _parts(value, f"{row.place}: '{name}'")
     if not isinstance(texts, list) or not texts or any(t in (None, "") for t in texts):
         raise InputError(f"{row.place}: '{name}' should be a list of choices, with none empty.")
     if any(isinstance(text, list | dict) for text in texts):
         raise InputError(f"{row.place}: the choices in '{name}' should be text.")
-    letters = (ascii_uppercase[n : n + 1] or f"#{n}" for n in range(len(texts)))
-    labelled = dict(zip(map(as_text, labels or letters), map(as_text, texts), strict=False))
-    if len(labelled) != len(texts):
+    texts = list(map(as_text, texts))
+    letters = [ascii_uppercase[n : n + 1] or f"#{n}" for n in range(len(texts))]
+    names = list(map(as_text, labels or letters))
+    if not len(set(names)) == len(names) == len(marks or texts) == len(texts):
         raise InputError(f"{row.place}: each choice in '{name}' needs a label of its own.")
-    return labelled
+    by_label = dict(zip(names, texts, strict=True))
+    if not marks:
+        return Choices(by_label)
+    scores = dict(zip(texts, with_numbers(marks), strict=True))
+    best = max(scores.values())
+    return Choices(by_label, [text for text, score in scores.items() if 0 < score == best])
+
+
+def right_choices(choices: Choices, reference: Any, place: str) -> str | list[str] | None:
+    """Returns the choice that the reference names, or else those with the highest mark."""
+    if meant := meant_choice(reference, choices.by_label, place):
+        return meant
+    marked = choices.marked or []
+    return marked[0] if len(marked) == 1 else marked or None
 
 
 def meant_choice(reference: Any, choices: dict[str, str], place: str) -> str | None:

@@ -39,9 +39,9 @@ def _prepare_split(name: str, settings: Settings) -> Any:
         if Path(name).is_dir() and is_plain and not getattr(builder.config, "field", None):
             return list(_split_of(files, settings))
         named = set(re.findall(r"[\w.]+", split))  # a split may be test[:10]+validation
-        wanted = [own for own in files if own in named or split == "all"]
+        wanted = [part for part in files if part in named or split == "all"]
         builder.config.data_files = datasets.data_files.DataFilesDict(
-            {own: files[own] for own in wanted} or {split: _split_of(files, settings)}
+            {part: files[part] for part in wanted} or {split: _split_of(files, settings)}
         )
     builder.download_and_prepare(verification_mode="no_checks")  # they count the splits
     return builder.as_dataset(split)

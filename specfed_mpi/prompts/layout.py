@@ -1,9 +1,10 @@
 """Turns a row into a prompt. Rows need not have the same columns."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.prompts.choices import meant_choice, read_choices
+from specfed_mpi.prompts.choices import read_choices, right_choices
 from specfed_mpi.prompts.columns import (
     MISSING,
     as_reference,
@@ -16,7 +17,7 @@ from specfed_mpi.prompts.columns import (
 from specfed_mpi.prompts.conversations import Messages, read_messages
 from specfed_mpi.prompts.files import Row, is_blank, with_numbers
 from specfed_mpi.prompts.prompt import Content, Prompt
-from specfed_mpi.prompts.row_settings import SETTING_COLUMNS, own_settings, setting_name
+from specfed_mpi.prompts.row_settings import SETTING_COLUMNS, row_settings, setting_name
 from specfed_mpi.prompts.templates import Template
 from specfed_mpi.settings import Settings, listed
 
@@ -38,12 +39,37 @@ class _Columns(NamedTuple):
     may_set: bool
 
 
+def _refuse_reference(in_prompt: list[str], reference: str | None) -> None:
+    for name in in_prompt if reference else ():
+        paths = (f"{dotted(str(path)).lower()}." for path in (name, reference))
+        shorter, longer = sorted(paths, key=len)
+        if longer.startswith(shorter):
+            raise InputError(
+                f"The prompt uses the column '{name}', which holds the reference, so the "
+                "models would see the answer."
+            )
+
+
+def _are_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int and token >= 0 for token in value)
+
+
+def _only_prompt(value: Any, place: str) -> Any:
+    """The prompt of OpenAI's completions is a text or token ids, or a list of several such."""
+    if not isinstance(value, list) or _are_token_ids(value):
+        return value
+    if len(value) != 1 or not (isinstance(value[0], str) or _are_token_ids(value[0])):
+        raise InputError(f"{place}: body.prompt is a list. Give each text its own row.")
+    return value[0]
+
+
 class Layout:
     def __init__(self, settings: Settings, templates: list[str]) -> None:
-        """templates: one, or one per worker."""
+        """There is one template, or one for each worker."""
         self._settings, self._templates = settings, list(map(Template, templates))
-        self._template_names = {name for own in self._templates for name in own.names}
-        in_templates = {name for own in self._templates for name in own.columns}
+        self._template_names = {name for each in self._templates for name in each.names}
+        in_templates = {name for each in self._templates for name in each.columns}
+        self._in_prompt = list(filter(None, (*in_templates, settings.field)))
         self._reference = None if settings.references else settings.reference_field
         named = {self._reference, settings.id_field, settings.choices_field, *self._template_names}
         # Single rows may lack these columns, but a name that no row has is a misspelling.
@@ -54,18 +80,7 @@ class Layout:
         self._by_names: dict[tuple[str, ...], _Columns] = {}
         self._prefills, self._set, self._read = 0, set[str](), set(self._named)
         self._all_names: dict[str, None] = {}
-        for name in filter(None, (*in_templates, settings.field)):
-            self._refuse_reference(name)
-
-    def _refuse_reference(self, name: str) -> None:
-        if self._reference:
-            paths = (f"{dotted(path).lower()}." for path in (name, self._reference))
-            shorter, longer = sorted(paths, key=len)
-            if longer.startswith(shorter):
-                raise InputError(
-                    f"The prompt uses the column '{name}', which holds the reference, so the "
-                    "models would see the answer."
-                )
+        _refuse_reference(self._in_prompt, self._reference)
 
     def refuse_unseen(self, last: Row) -> None:
         for name in sorted(self.unseen):
@@ -110,8 +125,7 @@ class Layout:
             found = [name for name in found if not is_blank(column(row, name))] or found[:1]
         if len(found) != 1 and found != ["instruction", "input"]:  # the two halves of Alpaca's
             raise no_column(row, "name the prompt's column with --field")
-        for name in found:
-            self._refuse_reference(name)
+        _refuse_reference(found, self._reference)
         return found
 
     def _value(self, row: Row, names: list[str]) -> str | Messages:
@@ -121,9 +135,7 @@ class Layout:
         if isinstance(value, dict):
             raise no_column(row, "the prompt is not text; name a column with --field")
         if names == ["body.prompt"] and isinstance(value, list):
-            if len(value) != 1 or not isinstance(value[0], str):
-                raise InputError(f"{row.place}: body.prompt is a list. Give each text its own row.")
-            return value[0]
+            return _only_prompt(value, row.place) or ""
         holds_messages = bool(names) and names[0].lower() in _CONVERSATION_NAMES
         if isinstance(value, list) or (holds_messages and as_text(value).lstrip().startswith("[")):
             return read_messages(value, row.place) or ""
@@ -132,20 +144,20 @@ class Layout:
     def _contents(self, row: Row, value: Content) -> tuple[list[Content], bool]:
         """Each template wraps the text, or the last message that is not a prefill.
 
-        Also says whether nothing went into them.
+        Returns each template's result, and whether everything that went into them was blank.
         """
         messages = [] if isinstance(value, str) else value
         at = len(messages) - 1 - (len(messages) > 1 and messages[-1]["role"] == "assistant")
         text = value if isinstance(value, str) else value[at]["content"]
-        texts, fields = zip(*(own.fill(row, text) for own in self._templates), strict=True)
+        texts, fields = zip(*(each.fill(row, text) for each in self._templates), strict=True)
         if not any(fields):
             raise InputError("The template has no {prompt}, so every prompt would be the same.")
-        parts = [*(part for own in fields for part in own), *(m["content"] for m in messages)]
+        parts = [*(part for each in fields for part in each), *(m["content"] for m in messages)]
         contents: list[Content] = [
-            [*messages[:at], messages[at] | {"content": own}, *messages[at + 1 :]]
+            [*messages[:at], messages[at] | {"content": filled}, *messages[at + 1 :]]
             if messages
-            else own
-            for own in texts
+            else filled
+            for filled in texts
         ]
         return contents, all(map(is_blank, parts))
 
@@ -187,31 +199,35 @@ class Layout:
         return {"custom_id": custom_id, "url": implied, "model": body.get("model")}
 
     def _token_ids(self, row: Row) -> list[list[int]] | None:
-        """vLLM's key, for a row that has no text. It may hold a list for each worker."""
+        """Reads vLLM's key, for a row that has no text. It may hold a list for each worker."""
         if self._settings.field or not (given := row.value.get("prompt_token_ids")):
             return None
         lists = given if isinstance(given, list) and isinstance(given[0], list) else [given]
         reference = row.value.get("reference_token_ids") or []
-        are_ids = all(
-            isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids)
-            for ids in (*lists, reference)
-        )
+        are_ids = all(map(_are_token_ids, (*lists, reference)))
         if not are_ids or len(lists) not in (1, len(self._settings.workers)):
             raise InputError(f"{row.place}: token ids should be one list, or one per worker.")
-        if self._settings.system or {"template", "template_file"} & self._settings.model_fields_set:
-            raise InputError(f"{row.place} is token ids, which take no template or system message.")
         self._read |= {"prompt_token_ids", "reference_token_ids"}
         return list(lists)
 
+    def _of_token_ids(self, index: int, row: Row, lists: list[list[int]]) -> Prompt:
+        if self._settings.system or {"template", "template_file"} & self._settings.model_fields_set:
+            raise InputError(f"{row.place} is token ids, which take no template or system message.")
+        return Prompt(index, "", token_ids=lists)
+
     def _read_text(self, index: int, row: Row, columns: _Columns) -> tuple[Prompt, list[str]]:
-        """Also returns the columns that the text came from."""
+        """Returns the prompt, and the columns that its text came from."""
         has_columns, settings = isinstance(row.value, dict), self._settings
         if has_columns and not columns.candidates and (token_ids := self._token_ids(row)):
-            scored = row.value.get("reference_token_ids")
-            return Prompt(index, "", token_ids=token_ids, reference_token_ids=scored), []
+            prompt = self._of_token_ids(index, row, token_ids)
+            return replace(prompt, reference_token_ids=row.value.get("reference_token_ids")), []
         request = self._request(row) if has_columns else None
         uses_prompt = any(template.uses_prompt for template in self._templates)
         names = self._prompt_columns(row, columns) if uses_prompt else []
+        if names == ["body.prompt"]:
+            given = _only_prompt(column(row, "body.prompt"), row.place)
+            if given and _are_token_ids(given):
+                return replace(self._of_token_ids(index, row, [given]), request=request), names
         contents, is_empty = self._contents(row, self._value(row, names) if uses_prompt else "")
         if has_columns and settings.row_settings == "on":
             contents = [self._with_context(row, content, columns.system) for content in contents]
@@ -225,8 +241,11 @@ class Layout:
         settings = self._settings
         if settings.choices_field:
             choices = read_choices(row, settings.choices_field)
-            prompt.choices = list(choices.values())
-            prompt.reference = meant_choice(given, choices, row.place)
+            if choices.marked is not None:  # A prompt may list the choices, but not their marks.
+                shown = [name for name in self._in_prompt if ".choices." not in f"{dotted(name)}."]
+                _refuse_reference(shown, settings.choices_field)
+            prompt.choices = list(choices.by_label.values())
+            prompt.reference = right_choices(choices, given, row.place)
         elif settings.score and not (
             settings.references or settings.reference_field or prompt.token_ids
         ):
@@ -241,7 +260,7 @@ class Layout:
             prompt.reference = as_reference(given)
 
     def prompt(self, index: int, row: Row, reference: Any = MISSING) -> Prompt:
-        """reference: from a file of their own."""
+        """`reference` is given if the references have a file of their own."""
         settings, columns = self._settings, self._columns(row)
         if self.unseen:
             self.unseen = {name for name in self.unseen if column(row, name) is MISSING}
@@ -250,7 +269,7 @@ class Layout:
         may_set = isinstance(row.value, dict) and settings.row_settings == "on"
         if may_set and (columns.may_set or dict in map(type, row.value.values())):
             used = {*self._named, *names}
-            prompt.settings = own_settings(row.value, used, row.place, settings, has_prefill)
+            prompt.settings = row_settings(row.value, used, row.place, settings, has_prefill)
             self._set |= prompt.settings.keys()
         self._read.update(names, [columns.id or ""])
         self._prefills += has_prefill
@@ -261,7 +280,7 @@ class Layout:
         return prompt
 
     def notes(self) -> list[str]:
-        """What was made of the rows, where that is not plain from the command."""
+        """Says what was made of the rows, where that is not plain from the command."""
         read = {name.partition(".")[0] for name in self._read}
         read |= SETTING_COLUMNS - {"body"} if self._settings.row_settings == "on" else set()
         unread = [

@@ -26,7 +26,7 @@ class Prompt:
     reference_token_ids: list[int] | None = None
 
     def stored(self) -> dict[str, Any]:
-        """What a run's digest covers."""
+        """Returns the fields that a run's digest covers."""
         return {
             name: value for name, value in vars(self).items() if value or name in _ALWAYS_STORED
         }
@@ -42,12 +42,12 @@ class Prompt:
         return int(self.settings.get("samples", settings.samples))
 
     def conversation(self, settings: Settings, worker: int = 0) -> Conversation:
-        content, own = self.contents[worker] if self.contents else self.content, self.settings
+        content = self.contents[worker] if self.contents else self.content
         turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
         system = for_worker(settings.system, worker)
         return Conversation(
             [{"role": "system", "content": system}, *turns] if system else turns,
-            own.get("tools", settings.tools) or None,
-            settings.chat_template_kwargs | own.get("chat_template_kwargs", {}),
+            self.settings.get("tools", settings.tools) or None,
+            settings.chat_template_kwargs | self.settings.get("chat_template_kwargs", {}),
             self.is_raw,
         )

@@ -1,6 +1,7 @@
 """Settings that a row or a call carries for itself. Each is applied, or refused by name."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -8,46 +9,46 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.prompts.files import is_blank, with_numbers
+from specfed_mpi.prompts.files import TypedDecimal, is_blank, with_numbers
 from specfed_mpi.settings import REQUEST_SETTINGS, SPELLINGS, Settings, first_problem, normalised
 
-# Every key of these is part of the request.
+# A row's object with one of these names holds nothing but settings.
 _HOLDERS = {
     "body", "extra_body", "sampling_params", "generation_config", "generation_kwargs", "gen_kwargs"
 }  # fmt: skip
 _NO_EFFECT = {
     "model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "prediction",
     "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "request_id", "priority",
-    "use_cache", "pad_token_id",
+    "use_cache", "pad_token_id", "cache_prompt", "cache_salt", "keep_alive",
 }  # fmt: skip
-# Settings of other engines, with the values at which they ask for nothing.
+# These are settings of other engines, with the values at which they ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},), "tool_choice": ("auto",), "modalities": (["text"],),
     "parallel_tool_calls": (True,), "do_sample": (True,), "echo": (False,), "ignore_eos": (False,),
     "include_stop_str_in_output": (False,), "use_beam_search": (False,), "best_of": (1,),
     "num_beams": (1,), "num_return_sequences": (1,), "length_penalty": (1,), "typical_p": (1,),
     "min_tokens": (0,), "min_new_tokens": (0,), "no_repeat_ngram_size": (0,),
+    "function_call": ("none", "auto"), "repeat_penalty": (1,),
     **dict.fromkeys([
         "stop_token_ids", "stop_sequences", "stop_strings", "max_output_tokens", "max_gen_toks",
         "bad_words", "allowed_token_ids", "prompt_logprobs", "reasoning_effort", "functions",
-        "function_call", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
-        "structured_outputs", "truncate_prompt_tokens", "chat_template", "enable_thinking",
-        "repeat_penalty", "num_predict",
+        "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs",
+        "truncate_prompt_tokens", "chat_template", "enable_thinking", "num_predict",
     ], ()),
 }  # fmt: skip
+# `_translate` gives these values a meaning in our settings.
+_TRANSLATED = {"tool_choice": "none", "parallel_tool_calls": False, "do_sample": False}
 _KNOWN = {*REQUEST_SETTINGS, *SPELLINGS, *UNSUPPORTED}
-_UNMISTAKABLE = _KNOWN - {
-    "n",
-    "samples",
-    "seed",
-    "stop",
-    "weights",
-    "tools",
-    "functions",
-    "combine",
-}
+_ALSO_DATA = {"n", "samples", "seed", "stop", "weights", "tools", "functions", "combine"}
 _TURN_KEYS = {"continue_final_message", "add_generation_prompt"}
 SETTING_COLUMNS = _KNOWN | _HOLDERS | _TURN_KEYS
+_WHOLE_NUMBERS = {"top_k", "seed", "max_new_tokens", "samples", "logprobs"}
+_FRACTIONS = {
+    "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+}  # fmt: skip
+_TYPED_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_SEEDS = 2**63
 
 _fields: dict[str, Any] = {
     name: (Settings.model_fields[name].annotation, Settings.model_fields[name])
@@ -61,29 +62,55 @@ def setting_name(column: Any) -> str:
     return str(column).strip().lower().replace(" ", "_").replace("-", "_")
 
 
-def _as_meant(key: str, value: Any) -> Any:
-    """Undoes what tables and other engines' conventions do to a value."""
-    if key in ("stop", "weights") and isinstance(value, str):
+def _number(name: str, text: str, place: str) -> Any:
+    """Reads a table's cell, which may have a decimal comma. Other text is returned as it is."""
+    if not _TYPED_NUMBER.fullmatch(typed := text.strip().replace("\N{MINUS SIGN}", "-")):
+        return text
+    is_cell = not isinstance(text, TypedDecimal)
+    if is_cell and name in _WHOLE_NUMBERS and _MAYBE_THOUSANDS.fullmatch(typed):
+        raise InputError(
+            f"{place} sets {name} to {typed}, which could mean a fraction or thousands. "
+            "Write only digits."
+        )
+    with suppress(ValueError):
+        return int(typed)  # A float would round a large seed.
+    return float(typed.replace(",", "."))
+
+
+def _from_cell(value: Any) -> Any:
+    """Returns the JSON value that a table's cell spells, such as FALSE, or else the value."""
+    if isinstance(value, str):
         with suppress(ValueError):
-            listed = json.loads(value)  # as a table's cell holds a list
-            if isinstance(listed, list) and (key == "weights" or set(map(type, listed)) == {str}):
+            return json.loads(value.lower())
+    return with_numbers(value)
+
+
+def _as_meant(name: str, value: Any, place: str) -> Any:
+    """Undoes what tables and other engines' conventions do to a value."""
+    if name in ("stop", "weights") and isinstance(value, str):
+        with suppress(ValueError):
+            listed = json.loads(value)  # A table's cell holds a list as JSON.
+            if isinstance(listed, list) and (name == "weights" or set(map(type, listed)) == {str}):
                 return listed
         return [value]
-    if key == "chat_template_kwargs" or key == "tools":
+    if name in ("chat_template_kwargs", "tools"):
         return with_numbers(value)
-    if key == "top_k" and value in (-1, "-1"):
-        return 0
-    return value
+    if isinstance(value, str) and (name in _WHOLE_NUMBERS or name in _FRACTIONS):
+        value = _number(name, value, place)
+    return 0 if name == "top_k" and value == -1 else value
 
 
 def respelled(pairs: Iterable[tuple[str, Any]], place: str) -> dict[str, Any]:
-    """Under our names. In OpenAI's chat format `logprobs` is a switch, and the count is apart."""
+    """Returns the values under our names.
+
+    In OpenAI's chat format `logprobs` is a switch, and `top_logprobs` is the count.
+    """
     values: dict[str, Any] = {}
     for key, value in pairs:
         name = SPELLINGS.get(key, key)
         if key == "logprobs" and str(value).lower() in ("true", "false"):
             name, value = "logprobs switch", str(value).lower() == "true"
-        value = _as_meant(key, value)
+        value = _as_meant(name, value, place)
         if values.setdefault(name, value) != value:
             raise InputError(f"{place} sets {name} twice, to {values[name]!r} and {value!r}.")
     if (is_on := values.pop("logprobs switch", None)) is not None:
@@ -94,7 +121,7 @@ def respelled(pairs: Iterable[tuple[str, Any]], place: str) -> dict[str, Any]:
 def _pairs(
     holder: dict[str, Any], path: str, used: set[str], place: str
 ) -> Iterator[tuple[str, Any]]:
-    """path: where `holder` stands in the row; empty at the top, where other columns are data."""
+    """`path` leads to `holder`. It is empty at the top of the row, where unknown keys are data."""
     for spelling, value in holder.items():
         name, key = str(spelling).strip().lower(), setting_name(spelling)
         # pandas writes NaN for what is missing, and white space can be a stop string.
@@ -104,21 +131,42 @@ def _pairs(
             continue
         if key in _HOLDERS and isinstance(value, dict):
             yield from _pairs(value, f"{path}{key}.", used, place)
-        elif key in REQUEST_SETTINGS or key in SPELLINGS or key in _TURN_KEYS:
+        elif key in REQUEST_SETTINGS or key in SPELLINGS:
             yield key, value
+        elif key in _TURN_KEYS or (key in _TRANSLATED and _from_cell(value) == _TRANSLATED[key]):
+            yield key, _from_cell(value)
         elif key in UNSUPPORTED or path:
-            if with_numbers(value) not in UNSUPPORTED.get(key, ()):
+            if _from_cell(value) not in UNSUPPORTED.get(key, ()):
                 raise InputError(f"{place} sets {path}{key}, which is not supported. Remove it.")
         elif isinstance(value, dict) and key not in ("meta", "metadata"):
-            for inner in sorted(value.keys() & _UNMISTAKABLE):
+            for inner in sorted((value.keys() & _KNOWN) - _ALSO_DATA):
                 if f"{name}.{inner}" not in used:
                     raise InputError(f"{place} sets {name}.{inner}. Move it to the top of the row.")
 
 
-def own_settings(
+def _translate(values: dict[str, Any], settings: Settings, place: str) -> None:
+    """Rewrites, in place, what other engines' requests say in other ways."""
+    for name in ("seed", "max_new_tokens"):
+        if values.get(name) == -1:  # This is llama.cpp's way to leave a setting out.
+            del values[name]
+    if type(values.get("seed")) is int:  # OpenAI's seeds may be negative.
+        values["seed"] %= _SEEDS
+    if values.pop("do_sample", None) is not None:
+        values["temperature"] = 0
+    has_tools = bool(values.get("tools", settings.tools))
+    if values.pop("tool_choice", None) and has_tools:  # A model calls no tool that it cannot see.
+        values["tools"], has_tools = [], False
+    if values.pop("parallel_tool_calls", None) is not None and has_tools:
+        raise InputError(
+            f"{place} sets parallel_tool_calls to false, but nothing holds the models to one call. "
+            "Remove it."
+        )
+
+
+def row_settings(
     row: dict[str, Any], used: set[str], place: str, settings: Settings, has_prefill: bool
 ) -> dict[str, Any]:
-    """used: the columns that make up the prompt or go with it, which are never settings."""
+    """`used` names the columns that make up the prompt or go with it, and so are no settings."""
     try:
         values = respelled(_pairs(row, "", used, place), place)
         for key, implied in zip(sorted(_TURN_KEYS), (not has_prefill, has_prefill), strict=True):
@@ -127,6 +175,7 @@ def own_settings(
                     f"{place} sets {key} against its messages. A last message from the assistant "
                     "is continued, and any other is answered."
                 )
+        _translate(values, settings, place)
         if not values:
             return {}
         try:

@@ -102,7 +102,7 @@ class _Source:
 
 
 def _shuffled(count: int, seed: int) -> "np.ndarray[tuple[int], np.dtype[np.intp]]":
-    """By hash, so that the order never depends on a library's version."""
+    """The order comes from a hash, so that it never depends on a library's version."""
     keys = hashlib.shake_128(str(seed).encode()).digest(8 * count)
     return np.argsort(np.frombuffer(keys, "<u8"), kind="stable")
 
@@ -136,7 +136,7 @@ class Selection:
             slice(None) if settings.shuffle is None else _shuffled(len(offsets), settings.shuffle)
         )
         self._offsets, chosen = (
-            np.array(own)[order][: settings.limit].copy() for own in (offsets, counts)
+            np.array(each)[order][: settings.limit].copy() for each in (offsets, counts)
         )
         self.samples = int(chosen[self._shard :: self._shards].sum())  # of this shard
         self.has_requests &= not settings.is_scoring
@@ -154,7 +154,7 @@ class Selection:
         return (Prompt(**json.loads(line)) for line in self._lines(self._shard, self._shards))
 
     def digest(self, count: int) -> str:
-        """Of the first `count` prompts of all shards."""
+        """Returns a hash of the first `count` prompts of all shards."""
         digest = hashlib.sha256()
         for line in islice(self._lines(), count):
             digest.update(line)

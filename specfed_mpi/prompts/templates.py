@@ -1,4 +1,4 @@
-"""--template: text with {columns}."""
+"""Fills a --template, which is text with {columns}, from a row."""
 
 import re
 
@@ -19,13 +19,13 @@ class Template:
         self._was_column: dict[str, bool] = {}
         end = 0
         for match in _BRACED.finditer(text):
-            reader_config, name, closing = match.groups()
+            opening, name, closing = match.groups()
             is_word = bool(_LIKE_A_COLUMN.fullmatch(name))
-            depth = min(len(reader_config), len(closing)) if is_word else 1
+            depth = min(len(opening), len(closing)) if is_word else 1
             if depth > 1 and name != name.strip():
                 raise InputError(f"The template has {match[0]}. Write {{{name.strip()}}}.")
             dropped = -(-depth // 2)  # a doubled brace stands for one
-            before = text[end : match.start()] + reader_config[dropped:]
+            before = text[end : match.start()] + opening[dropped:]
             end = match.end() - len(closing) + dropped
             if depth % 2:
                 (self.names if is_word else self._optional).add(name)
@@ -38,7 +38,7 @@ class Template:
         self.columns = self.names | self._optional
 
     def fill(self, row: Row, prompt: str) -> tuple[str, list[str]]:
-        """The text, and the values that went into it, whose own braces are never fields."""
+        """Returns the text and the values that went into it. Braces in a value stay as they are."""
         texts = {"prompt": prompt} if self.uses_prompt else {}
         for name in self.columns:
             value = column(row, name)

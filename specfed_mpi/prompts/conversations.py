@@ -1,4 +1,4 @@
-"""Messages as people store them, turned into what chat templates expect."""
+"""Turns messages, as people store them, into what chat templates expect."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from specfed_mpi.prompts.columns import MISSING, as_text, look_up
 from specfed_mpi.prompts.files import ARRAY_HINT, JSON, with_numbers
 
 Messages = list[dict[str, Any]]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -20,22 +21,29 @@ _SHAREGPT_ROLES = {
 
 @dataclass(frozen=True)
 class Conversation:
-    """All that a model reads of a prompt."""
+    """A conversation is all that a model reads of a prompt."""
 
     messages: Messages
     tools: list[dict[str, Any]] | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)  # for the chat template
-    is_raw: bool = False  # no chat template applies
+    arguments: dict[str, Any] = field(default_factory=dict)  # The chat template reads these.
+    is_raw: bool = False  # No chat template applies to a raw prompt.
 
     @property
     def has_prefill(self) -> bool:
         return bool(self.messages[-1]["role"] == "assistant")
 
     @property
+    def prefill_reasoning(self) -> str:
+        """This is the reasoning that a prefill holds beside its content, if any."""
+        last = self.messages[-1] if self.has_prefill else {}
+        return next((as_text(last[key]) for key in REASONING_KEYS if last.get(key)), "")
+
+    @property
     def shape(self) -> tuple[Any, ...]:
         """A chat template treats conversations of one shape alike."""
         turns = ((m["role"], bool(m["content"].strip()), "tool_calls" in m) for m in self.messages)
-        return *turns, bool(self.tools), self.is_raw, repr(self.arguments)
+        has_reasoning = bool(self.prefill_reasoning)
+        return *turns, has_reasoning, bool(self.tools), self.is_raw, repr(self.arguments)
 
 
 def decoded(text: str, what: str, place: str) -> Any:
@@ -64,7 +72,7 @@ def _tool_call(call: Any, place: str) -> dict[str, Any]:
     if not isinstance(look_up(call, "function.name"), str):
         raise InputError(f"{place} has a tool call that names no function.")
     arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):  # OpenAI's are text, and templates take an object
+    if isinstance(arguments, str):  # OpenAI's are text, and templates take an object.
         arguments = decoded(arguments, "a tool call's arguments", place)
     return dict(with_numbers(call | {"function": call["function"] | {"arguments": arguments}}))
 
@@ -94,12 +102,12 @@ def _message(item: Any, place: str) -> dict[str, Any]:
 
 
 def read_messages(items: list[Any] | str, place: str) -> Messages:
-    """A table's cell holds the list as text."""
+    """Reads a list of messages, or the JSON text that a table's cell holds."""
     items = decoded(items, "the conversation", place) if isinstance(items, str) else items
     messages = [_message(item, place) for item in items]
     if messages and messages[-1]["role"] == "assistant":
         if "tool_calls" in messages[-1]:
             raise InputError(f"{place} ends with a tool call. Add the tool's answer, or remove it.")
         if not messages[-1]["content"] and messages[-1].keys() == {"role", "content"}:
-            messages.pop()  # an empty place for the answer
+            messages.pop()  # It only keeps a place for the answer.
     return messages

@@ -1,95 +1,37 @@
-"""A prompt's token ids, as one model expects them. Only the server does this."""
+"""Turns a prompt into the token ids that one model expects."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
-from types import SimpleNamespace
-from typing import Any
-
-from jinja2 import TemplateError
-from transformers.utils import chat_template_utils
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.text.decoding import Decoder
+from specfed_mpi.models.text.template import ChatTemplate
 from specfed_mpi.prompts.conversations import Conversation
 
 _SPACE = " \t\n"
-_LOOK_BACK = 8  # tokens that can bear on how the next text is split
-_WORD = "a"  # stands for whatever the model will write after white space
-_MARKER = "Qz7Reply"
+_LOOK_BACK = 8  # This many tokens can bear on how the next text is split.
+_WORD = "a"  # This stands for whatever the model will write after white space.
+_MARKER = "Qz7Marker"
+_QUESTION = {"role": "user", "content": "Hello"}
 _REPLY = {"role": "assistant", "content": _MARKER}
-
-
-def _marked(conversation: Conversation) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
-    """Each message with markers in place of its parts, and what each marker stands for."""
-    for number, message in enumerate(conversation.messages):
-        parts, text, name = {}, f"Qz{number}Text", f"Qz{number}Call"
-        if message["content"].strip():
-            message = message | {"content": text}
-            parts[text] = f"message {number + 1}, whose role is '{message['role']}'"
-        if calls := message.get("tool_calls"):
-            calls = [call | {"function": call["function"] | {"name": name}} for call in calls]
-            message = message | {"tool_calls": calls}
-            parts[name] = f"the tool calls of message {number + 1}"
-        yield message, parts
 
 
 class PromptEncoder:
     def __init__(self, card: Card, chat: bool, date: datetime) -> None:
-        self.card, self._date = card, date
-        self.template = str(card.tokenizer.chat_template or "") if chat else ""
-        self._whole_shapes: set[Any] = set()
+        self.card, self._chat_template = card, ChatTemplate(card, date)
+        self.template = self._chat_template.source if chat else ""
         self._reply_space: str | None = None
-
-    def _apply_template(self, conversation: Conversation, tokenize: bool) -> Any:
-        messages = conversation.messages
-        if "developer" not in self.template:  # OpenAI's name for `system`
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        # Templates read the date from this module's clock, and accept no function in its place.
-        vars(chat_template_utils)["datetime"] = SimpleNamespace(now=lambda: self._date)
-        try:
-            return self.card.tokenizer.apply_chat_template(
-                messages,
-                tools=conversation.tools,
-                tokenize=tokenize,
-                add_generation_prompt=not conversation.has_prefill,
-                continue_final_message=conversation.has_prefill,
-                return_dict=False,
-                **conversation.arguments,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            roles = [message["role"] for message in messages]
-            hint = " Move the system text into the user's message." if "system" in roles else ""
-            raise InputError(
-                f"The chat template of {self.card.name} refuses the roles {', '.join(roles)}: "
-                f"{str(error).partition(chr(10))[0].rstrip('.')}.{hint}"
-            ) from None
-        finally:
-            vars(chat_template_utils)["datetime"] = datetime
-
-    def _check_whole(self, conversation: Conversation) -> None:
-        """Templates skip what they do not know, and say nothing."""
-        if (shape := conversation.shape) in self._whole_shapes:
-            return
-        messages, parts = zip(*_marked(conversation), strict=True)
-        marked = replace(conversation, messages=list(messages))
-        text = self._apply_template(marked, tokenize=False)
-        lost = [part for own in parts for marker, part in own.items() if marker not in text]
-        if marked.tools and text == self._apply_template(replace(marked, tools=None), False):
-            lost.append("the tools")
-        if lost:
-            raise InputError(f"The chat template of {self.card.name} leaves out {lost[0]}.")
-        self._whole_shapes.add(shape)
+        self._checked_characters: set[str] = set()
 
     def _uses_template(self, conversation: Conversation) -> bool:
         return bool(self.template) and not conversation.is_raw
 
     def render(self, conversation: Conversation) -> str:
         if self._uses_template(conversation):
-            self._check_whole(conversation)
-            return str(self._apply_template(conversation, tokenize=False))
+            return self._chat_template.text(conversation)
         *before, last = (message["role"] for message in conversation.messages)
         if last != "user" or before not in ([], ["system"], ["developer"]) or conversation.tools:
             raise InputError(
@@ -99,13 +41,17 @@ class PromptEncoder:
             )
         return "\n\n".join(message["content"] for message in conversation.messages)
 
+    def _adds_start(self, conversation: Conversation, text: str) -> bool:
+        """A template writes the start token itself, and so may a raw prompt."""
+        has_start = text.startswith(self.card.tokenizer.bos_token or ())
+        return not has_start and not self._uses_template(conversation)
+
     def _tokens(self, conversation: Conversation) -> list[int]:
         if self._uses_template(conversation):
-            self._check_whole(conversation)
-            return list(self._apply_template(conversation, tokenize=True))
-        tokenizer, text = self.card.tokenizer, self.render(conversation)
-        has_start = text.startswith(tokenizer.bos_token or ())
-        return list(tokenizer.encode(text, add_special_tokens=not has_start))
+            return self._chat_template.tokens(conversation)
+        text = self.render(conversation)
+        adds_start = self._adds_start(conversation, text)
+        return list(self.card.tokenizer.encode(text, add_special_tokens=adds_start))
 
     def checked(self, tokens: list[int], spare: int = 1) -> list[int]:
         if len(tokens) + spare > self.card.context:
@@ -121,8 +67,48 @@ class PromptEncoder:
     def encode(self, conversation: Conversation) -> list[int]:
         return self.checked(self._tokens(conversation))
 
+    def span_of(self, conversation: Conversation, text: str) -> tuple[list[int], range]:
+        """Returns the prompt's tokens, and the range of those that cover `text`.
+
+        The range is that of the text's last occurrence in the last user message, without the white
+        space around it. Its first token may include a space before the text.
+        """
+        tokenizer, tokens = self.card.tokenizer, self.encode(conversation)
+        if not tokenizer.is_fast:
+            raise InputError(f"{self.card.name} needs a tokenizer.json to find a text's tokens.")
+        rendered = self.render(conversation)
+        start, end = self._place_of(conversation, text.strip(), rendered)
+        adds_start = self._adds_start(conversation, rendered)
+        plain = tokenizer(rendered, add_special_tokens=adds_start, return_offsets_mapping=True)
+        offsets = enumerate(plain["offset_mapping"])
+        inside = [n for n, (first, last) in offsets if first < end and last > start]
+        # Earlier messages have more tokens where a tokenizer reads control tokens in them as text.
+        shift = len(tokens) - len(plain["input_ids"])
+        if not inside or tokens[inside[0] + shift :] != plain["input_ids"][inside[0] :]:
+            raise InputError(f"The text has no tokens of its own for {self.card.name}.")
+        return tokens, range(inside[0] + shift, inside[-1] + shift + 1)
+
+    def _place_of(self, conversation: Conversation, text: str, rendered: str) -> tuple[int, int]:
+        """Finds a user's text in the rendered prompt, whose other parts may have the same words."""
+        messages = list(conversation.messages)
+        users = [n for n, message in enumerate(messages) if message["role"] == "user"]
+        if not (text and users and text in messages[users[-1]]["content"]):
+            raise InputError("The text to find is not in the last user message.")
+        marker = _MARKER
+        while marker in rendered:
+            marker += marker[1:]
+        message = messages[users[-1]]
+        messages[users[-1]] = message | {
+            "content": marker.join(message["content"].rpartition(text))
+        }
+        parts = self.render(replace(conversation, messages=messages)).split(marker)
+        if len(parts) < 3 or "".join(parts) != rendered:
+            raise InputError(f"The chat template of {self.card.name} rewrites the text to find.")
+        end = len(rendered) - len(parts[-1])
+        return end - len(parts[-2]), end
+
     def _is_continued(self, conversation: Conversation) -> bool:
-        """Whether the output follows the user's own text, with nothing of a template between."""
+        """Says whether the output follows the user's own text with no template between them."""
         return conversation.has_prefill or not self._uses_template(conversation)
 
     def without_end_space(self, conversation: Conversation) -> tuple[Conversation, str]:
@@ -139,21 +125,14 @@ class PromptEncoder:
         tokens: list[int],
         spell: Callable[[list[int]], bytes],
     ) -> str:
-        """The space that the tokenizer or the template puts before a reply, and that is not text.
+        """Returns the white space that the template or the tokenizer puts before a text.
 
-        conversation: none if the text stands alone. tokens: the prompt's.
+        `conversation` is None if the text has no prompt, and `tokens` are the prompt's.
         """
         tokenizer = self.card.tokenizer
         if conversation and not self._is_continued(conversation):
             if self._reply_space is None:
-                question = [{"role": "user", "content": "Hello"}]
-                prompt, whole = (
-                    spell(
-                        tokenizer.apply_chat_template(turns, add_generation_prompt=ask)["input_ids"]
-                    )
-                    for turns, ask in [(question, True), ([*question, _REPLY], False)]
-                )
-                self._reply_space = " " * whole.startswith(f"{prompt.decode()} {_MARKER}".encode())
+                self._reply_space = self._space_before_reply(spell)
             return self._reply_space
         if tokens[-1] not in self._added:
             return ""
@@ -161,29 +140,53 @@ class PromptEncoder:
         spelled = spell(tokenizer.encode(text, add_special_tokens=False))
         return " " * (spelled.endswith(f" {_MARKER}".encode()) and f" {_MARKER}" not in text)
 
+    def _space_before_reply(self, spell: Callable[[list[int]], bytes]) -> str:
+        """Compares the tokens of a question with those of the question and its reply."""
+        try:
+            asked, answered = (
+                spell(self._chat_template.tokens(Conversation(turns))).decode(errors="replace")
+                for turns in ([_QUESTION], [_QUESTION, _REPLY])
+            )
+        except InputError:  # This template takes no such conversation.
+            return ""
+        between = answered.removeprefix(asked).removesuffix(_MARKER)
+        return between if between.isspace() else ""
+
     @cached_property
     def _added(self) -> set[int]:
         return set(self.card.tokenizer.added_tokens_decoder)
 
     def start(self) -> list[int]:
-        """What stands before a text that has no prompt."""
+        """Returns the token that stands before a text that has no prompt."""
         tokenizer = self.card.tokenizer
         marks = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]
         return self.checked(marks[:1])
 
     def continuation(self, context: list[int], text: str, decode: Decoder) -> list[int]:
-        """A text's tokens after others. Alone, many tokenizers would put a space before it."""
+        """Returns a text's tokens after a context. Alone, many tokenizers would add a space."""
         encode = partial(self.card.tokenizer.encode, add_special_tokens=False)
-        for before in (decode(context[-_LOOK_BACK:]), "\n") if context else ():
-            own, joined = encode(before), encode(before + text)
-            if joined[: len(own)] == own and decode(joined[len(own) :]) == text:
-                return list(joined[len(own) :])
-        return list(encode(text))
+        for character in sorted(set(text) - self._checked_characters):
+            if not character.isspace() and not encode(character):
+                raise InputError(
+                    f"The text has the character U+{ord(character):04X}, for which "
+                    f"{self.card.name} has no token."
+                )
+            self._checked_characters.add(character)
+        alone = list(encode(text))
+        if not context:
+            return alone
+        indent = " " * (len(text) - len(text.lstrip(" ")))
+        normalised = indent + decode(alone).lstrip(" ")
+        for before in (decode(context[-_LOOK_BACK:]), "\n"):
+            head, joined = encode(before), encode(before + text)
+            if joined[: len(head)] == head and decode(joined[len(head) :]) in (text, normalised):
+                return list(joined[len(head) :])
+        return alone
 
     def heal(self, conversation: Conversation, decode: Decoder) -> tuple[list[int], str] | None:
-        """For text that the model continues after white space, which is the middle of a token.
+        """Takes the last token off a prompt that ends in white space, and so inside a token.
 
-        Returns the tokens before that one, and the text that it must start with.
+        Returns the other tokens, and the text that the first generated token must start with.
         """
         *earlier, last = conversation.messages
         if not self._is_continued(conversation) or not last["content"].endswith(tuple(_SPACE)):

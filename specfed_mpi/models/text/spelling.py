@@ -1,4 +1,4 @@
-"""A tokenizer as the byte unit needs it: each token's bytes, and the tokens of a text."""
+"""Gives the byte unit each token's bytes, and the tokens of a text."""
 
 import json
 import re
@@ -16,25 +16,26 @@ from specfed_mpi.errors import InputError
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.passes.cache import Tokens
 
-END = 0xFF  # the symbol for the end of a text, as UTF-8 never has this byte
+END = 0xFF  # This symbol ends a text, as UTF-8 never has this byte.
 SYMBOLS = 256
 # Common tokenizers lack some control characters, and the planes of Unicode that hold no script.
 _NEEDED_BYTES = {*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1)}
 _FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
-_LOOK_BACK, _CORRECTED = 12, 8  # tokens that are encoded again, and the last that may change
+_LOOK_BACK = 12  # This many of a context's last tokens are encoded again.
+_CORRECTED = 8  # Only this many of them may change.
 
 
 class Span(NamedTuple):
-    """The tokens that start with some bytes, as columns in the order of their bytes."""
+    """A span holds the tokens that start with a prefix, as places in `Speller.order`."""
 
-    exact: range  # those that have no more
+    exact: range  # These tokens spell just the prefix.
     end: int
     next_bytes: NDArray[np.int64]
-    starts: NDArray[np.int64]  # of each next byte's tokens, counted from the end of `exact`
+    starts: NDArray[np.int64]  # Each next byte's tokens start this far after `exact`.
 
 
 def _without_added_space(part: Any) -> Any:
-    """A tokenizer's description, changed so that it puts no space before a text."""
+    """Changes a tokenizer's description so that it puts no space before a text."""
     if isinstance(part, list):
         return [_without_added_space(item) for item in part]
     if not isinstance(part, dict):
@@ -46,7 +47,7 @@ def _without_added_space(part: Any) -> Any:
 
 
 def _spellings(card: Card, description: dict[str, Any]) -> dict[int, bytes]:
-    """By token id; none if the tokenizer is of another kind."""
+    """Returns each token's bytes by its id, or nothing if the tokenizer cannot spell bytes."""
     letters = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
 
     def of_bytes(piece: str) -> bytes:
@@ -71,6 +72,7 @@ class Speller:
     def __init__(self, card: Card) -> None:
         backend = getattr(card.tokenizer, "backend_tokenizer", None)
         serialised = backend.to_str() if backend else "{}"
+        self._tokenizer = card.tokenizer
         self.fingerprint, self._description = hash(serialised), json.loads(serialised)
         self.bytes_of = _spellings(card, self._description) if backend else {}
         self.end_tokens = card.end_tokens & self.bytes_of.keys()
@@ -97,15 +99,35 @@ class Speller:
         self.encode("")
 
     def encode(self, text: str) -> Encoding:
-        """As a continuation: no token is added, and no space."""
+        """Encodes a continuation, so it adds no start token and no space."""
         return self._backend.encode(text, add_special_tokens=False)
 
     def spell(self, tokens: Tokens | list[int]) -> bytes:
         return b"".join([self.bytes_of.get(token, b"") for token in tokens])
 
+    def normalised(self, text: str) -> str:
+        """Returns the text that the tokens of `text` spell, which is often its NFC form."""
+        # An added token that the model has no embedding for is missing from `bytes_of`.
+        spellings = (
+            self.bytes_of.get(token) or self._backend.id_to_token(token).encode()
+            for token in self.encode(text).ids
+        )
+        return b"".join(spellings).decode(errors="replace")
+
+    @cached_property
+    def token_of(self) -> dict[bytes, int]:
+        """Gives the token that the model was trained to read for each spelling.
+
+        SentencePiece has both `a` and `<0x61>`, and uses the second only where it lacks the first.
+        """
+        names = self._tokenizer.convert_ids_to_tokens(tokens := sorted(self.bytes_of))
+        ranked = sorted(zip(map(bool, map(_FALLBACK.fullmatch, names)), tokens, strict=True))
+        return {self.bytes_of[token]: token for _, token in reversed(ranked)}
+
     def split(self, data: bytes) -> dict[int, int]:
-        """The tokenizer's own tokens, by their first byte's offset. Broken characters at either
-        end are left out, and so is everything if the tokens would not spell it as it is.
+        """Returns the tokenizer's own tokens of `data`, by the offset of their first byte.
+
+        A broken character at either end is left out. If the tokens spell another text, none come.
         """
         text = data.decode(errors="ignore")
         tokens = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -115,25 +137,25 @@ class Speller:
         return dict(zip(offsets, tokens, strict=False))
 
     def corrected(self, prompt: Tokens, context: Tokens) -> Tokens:
-        """A continuation's tokens, with those just before the last as the tokenizer has them."""
+        """Splits the text just before a context's last token again, as the tokenizer would."""
         recent = (prompt[-_LOOK_BACK:] + context[-_LOOK_BACK:])[-_LOOK_BACK:]
         free = min(len(context), _CORRECTED)
         return context[:-free] + self._corrected_end(recent, free) if free > 1 else context
 
     def _correct(self, recent: Tokens, free: int) -> Tokens:
-        own = self.split(self.spell(recent))
+        token_at = self.split(self.spell(recent))
         starts = list(accumulate((len(self.spell([token])) for token in recent), initial=0))
-        shared = [n for n in range(len(recent) - free, len(recent)) if starts[n] in own]
+        shared = [n for n in range(len(recent) - free, len(recent)) if starts[n] in token_at]
         if len(shared) > 1:
             first, last = shared[0], shared[-1]
-            middle = [token for at, token in own.items() if starts[first] <= at < starts[last]]
+            middle = [t for at, t in token_at.items() if starts[first] <= at < starts[last]]
             if self.end_tokens.isdisjoint(middle):
                 return (*recent[-free:first], *middle, *recent[last:])
         return recent[-free:]
 
     @cached_property
     def order(self) -> NDArray[np.int64]:
-        """Token ids by their bytes. An end token is the END symbol, and so comes last."""
+        """The token ids are sorted by their bytes. An end token is END, and so comes last."""
         ids = (token for token, text in self.bytes_of.items() if text and END not in text)
         return np.array(sorted(sorted(ids), key=self._symbols), np.int64)
 

@@ -1,4 +1,4 @@
-"""The token ids that an ensemble may generate."""
+"""Finds the token ids that an ensemble may generate."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,20 +14,20 @@ from specfed_mpi.models.text.spelling import Speller
 
 @dataclass(frozen=True)
 class ModelView:
-    """Which columns of one model's logits are the ensemble's V ids."""
+    """A view says which columns of one model's logits are the ensemble's V ids."""
 
     ids: NDArray[np.int64]  # [V], ascending
-    absent: NDArray[np.int64]  # places in `ids` where this model has probability 0
-    columns: NDArray[np.int64] | None = None  # [V], where they are not the ids themselves
+    absent: NDArray[np.int64]  # At these places in `ids`, the model has probability 0.
+    columns: NDArray[np.int64] | None = None  # [V], or None if they are the ids themselves
 
     def selector(
         self, head_size: int, device: torch.device
     ) -> Callable[[torch.Tensor], torch.Tensor]:
-        """[positions, head size] -> [positions, V]"""
-        own = self.ids if self.columns is None else self.columns
-        if not len(self.absent) and np.array_equal(own, np.arange(len(own))):
+        """Returns a function from logits [positions, head size] to [positions, V]."""
+        chosen = self.ids if self.columns is None else self.columns
+        if not len(self.absent) and np.array_equal(chosen, np.arange(len(chosen))):
             return lambda logits: logits[:, : len(self.ids)]
-        columns = torch.from_numpy(own.clip(max=head_size - 1)).to(device)
+        columns = torch.from_numpy(chosen.clip(max=head_size - 1)).to(device)
         absent = torch.from_numpy(self.absent).to(device)
         return lambda logits: logits.index_select(1, columns).index_fill_(1, absent, -torch.inf)
 
@@ -40,13 +40,13 @@ class _Tokens:
         self.added = set(card.tokenizer.added_tokens_decoder)
 
     def differences(self, other: "_Tokens") -> set[int]:
-        """Ids on which the two disagree."""
+        """Returns the ids on which the two disagree."""
         if self.text == other.text:
             return set()
         return {id_ for id_, _ in self.text.items() ^ other.text.items()}
 
     def conflict(self, other: "_Tokens") -> str | None:
-        """How the two differ in more than added tokens, if they do."""
+        """Says how the two differ in more than added tokens, if they do."""
         if not (ids := self.differences(other) - self.added - other.added):
             return None
         id_ = min(ids)
@@ -60,12 +60,12 @@ class _Tokens:
 
 
 def whole_view(card: Card) -> ModelView:
-    """Every token of the model's own."""
+    """Returns the view of all of a model's tokens."""
     return ModelView(np.array(sorted(_Tokens(card).text), np.int64), np.empty(0, np.int64))
 
 
 class Vocabulary:
-    """The ids on which all workers agree, and each worker's end tokens."""
+    """A vocabulary holds the ids on which all workers agree, and each worker's end tokens."""
 
     def __init__(self, workers: list[Card]) -> None:
         self._cards, self._workers = workers, [_Tokens(card) for card in workers]
@@ -73,14 +73,14 @@ class Vocabulary:
         self.conflict = next(filter(None, map(first.conflict, self._workers[1:])), None)
         self._disputed = {id_ for other in self._workers[1:] for id_ in first.differences(other)}
         pairs = zip(workers, self._workers, strict=True)
-        self._ends = [card.end_tokens & own.text.keys() for card, own in pairs]
+        self._ends = [card.end_tokens & tokens.text.keys() for card, tokens in pairs]
         self.end_tokens = set[int]().union(*self._ends)
         self.members = first.text.keys() - self._disputed | self.end_tokens
         self.ids = np.array(sorted(self.members), np.int64)
 
     @property
     def losses(self) -> list[str]:
-        """The tokens that a worker has, and could not write."""
+        """These are the tokens that a worker has and the ensemble could not write."""
         pairs = zip(self._workers, self._ends, strict=True)
         return [
             o.text[n] for o, ends in pairs for n in sorted(self._disputed - ends) if n in o.text
@@ -91,12 +91,12 @@ class Vocabulary:
         return ModelView(self.ids, places, columns)
 
     def worker_view(self, worker: int) -> ModelView:
-        own, pairs = self._workers[worker].text, zip(self._workers, self._ends, strict=True)
-        meant = {end for o, ends in pairs for end in ends if own.get(end) == o.text[end]}
+        texts, pairs = self._workers[worker].text, zip(self._workers, self._ends, strict=True)
+        meant = {end for o, ends in pairs for end in ends if texts.get(end) == o.text[end]}
         return self._view(self.end_tokens - meant)
 
     def draft_view(self, card: Card) -> tuple[ModelView, Callable[[int], Tokens]]:
-        """And the draft's tokens for each of the workers'."""
+        """Returns the draft's view, and a function from a workers' token to the draft's tokens."""
         draft, first = _Tokens(card), self._workers[0]
         if first.conflict(draft):
             return self._foreign_view(Speller(self._cards[0]), Speller(card))
@@ -108,9 +108,12 @@ class Vocabulary:
         self, ours: Speller, draft: Speller
     ) -> tuple[ModelView, Callable[[int], Tokens]]:
         """A draft with another tokenizer guesses the tokens that are spelled alike in both."""
-        by_bytes = {text: token for token, text in draft.bytes_of.items()}
-        twins = {id_: by_bytes[text] for id_, text in ours.bytes_of.items() if text in by_bytes}
-        twins |= {end: own for end in self.end_tokens for own in draft.end_tokens}
+        twins = {id_: draft.token_of[s] for id_, s in ours.bytes_of.items() if s in draft.token_of}
+        # Of two tokens with one spelling, the workers write only the usual one.
+        guessed = twins.keys() & ours.token_of.values()
+        if draft.end_tokens:
+            twins |= dict.fromkeys(self.end_tokens, max(draft.end_tokens))
+            guessed |= self.end_tokens
 
         def translate(token: int) -> Tokens:
             if token in twins:
@@ -118,4 +121,4 @@ class Vocabulary:
             return tuple(draft.split(ours.spell([token])).values())
 
         columns = np.array([twins.get(id_, 0) for id_ in self.ids.tolist()], np.int64)
-        return self._view(self.members - twins.keys(), columns), translate
+        return self._view(self.members - guessed, columns), translate

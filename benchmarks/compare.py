@@ -24,7 +24,7 @@ from common import (
     summary_of,
     workload,
 )
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.metrics import read_table
@@ -126,7 +126,8 @@ def needed_operations(flags, out):
     """Products for each distinct prompt prefix and each output token, and the head for outputs."""
     rows, total = list(read_generations(out)), 0
     for name in settings_of(flags).workers:
-        config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        config = AutoConfig.from_pretrained(name)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
         prefixes = set()
         for row in rows:
             turn = [{"role": "user", "content": row["prompt"]}]

@@ -13,7 +13,7 @@ import torch
 from common import LARGE, MEDIUM
 from limits import runner_of
 from peers import load
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from specfed_mpi.models.passes.runner import Feed
 
@@ -56,7 +56,7 @@ def peer(name, pairs, dtype, letter):
 @torch.inference_mode()
 def main(data, *engines):
     for name in MODELS:
-        pairs = list(texts(Path(data), AutoTokenizer.from_pretrained(name)))
+        pairs = list(texts(Path(data), PreTrainedTokenizerFast.from_pretrained(name)))
         truth = torch.cat(list(plain(name, pairs))).log_softmax(-1)
         print(f"{name}, {len(truth)} positions", flush=True)
         for engine in engines or ("ours:int8", "C:int8", "C:int8,flash=0"):

@@ -22,7 +22,7 @@ from common import (
     summary_of,
     workload,
 )
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from specfed_mpi import Ensemble
 from specfed_mpi.records.generations import read_generations
@@ -67,7 +67,7 @@ def high_limit(options):
 
 
 def prefixes(options):
-    tokenizer = AutoTokenizer.from_pretrained(SMALL)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMALL)
     lines = (options.data / "newstest2014.en").read_text().splitlines()
     texts = (" ".join(lines[200 * n : 200 * n + 200]) for n in range(8))
     starts = [tokenizer.decode(tokenizer.encode(text)[:2000]) for text in texts]

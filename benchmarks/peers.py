@@ -15,7 +15,7 @@ import time
 import psutil
 import torch
 from common import settings_of
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.protocols.noise import Stream, exponential
@@ -119,7 +119,8 @@ def main(peer, dtype, batch_size, *flags):
     settings, batch_size = settings_of(list(flags)), int(batch_size)
     random.seed(settings.seed)
     torch.manual_seed(settings.seed)
-    tokenizer = AutoTokenizer.from_pretrained(settings.workers[0])
+    # This class splits text as tokenizer.json says, and AutoTokenizer may not.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(settings.workers[0])
 
     def encode(prompt):
         messages = prompt.conversation(settings).messages

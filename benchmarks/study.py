@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from common import LARGE, MEDIUM, check_output, job_command, speed_of, summary_of, workload
 from scipy import stats
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from specfed_mpi.merge import merge
 from specfed_mpi.protocols.noise import Stream, exponential
@@ -50,7 +50,7 @@ def quality(flags, out):
 @torch.inference_mode()
 def exact(flags, out):
     """Holds the `exact` run to the argmax of dense distributions from plain transformers."""
-    tokenizer, mismatches = AutoTokenizer.from_pretrained(MEDIUM), 0
+    tokenizer, mismatches = PreTrainedTokenizerFast.from_pretrained(MEDIUM), 0
     models = [
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (MEDIUM, LARGE)
     ]

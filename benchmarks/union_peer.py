@@ -3,15 +3,21 @@
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 END = object()
+
+
+def load_tokenizer(name, **options):
+    """tokenizer.json splits the text. Only the family's class names gpt2's special tokens."""
+    named = AutoTokenizer.from_pretrained(name).special_tokens_map
+    return PreTrainedTokenizerFast.from_pretrained(name, **named, **options)
 
 
 class Member:
     def __init__(self, name, dtype):
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
-        self.tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+        self.tokenizer = load_tokenizer(name, padding_side="left")
         self.tokenizer.pad_token = self.tokenizer.eos_token
         self.ids = self.tokenizer.get_vocab()  # these are all byte-level, so spellings compare
         self.ids[END] = self.ids.pop(self.tokenizer.eos_token)

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from common import contest, new_out, run_ours, speed_of, summary_of, workload
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from union_peer import UnionEnsemble
+from transformers import AutoModelForCausalLM
+from union_peer import UnionEnsemble, load_tokenizer
 
 from specfed_mpi import Ensemble
 from specfed_mpi.records.metrics import read_table
@@ -48,7 +48,7 @@ def bits(data):
         scores = {kind: ensemble.score(texts) for kind, texts in samples(data).items()}
     for worker, name in enumerate(FAMILIES):
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        tokenizer, changes = AutoTokenizer.from_pretrained(name), []
+        tokenizer, changes = load_tokenizer(name), []
         for kind, own in scores.items():
             nats = 0.0
             for score in own:

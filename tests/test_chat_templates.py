@@ -27,6 +27,8 @@ OPENING = (
     "{% for m in messages %}{{ m.role[0] | upper }}:{{ m.content.split('</think>')[-1] }};"
     "{% endfor %}{{ 'A:<think>\n' if add_generation_prompt }}"
 )
+# Like Olmo 3's, this opens a think block, and never names its end.
+ONLY_OPENING = OPENING.replace(".split('</think>')[-1]", "")
 TRIMMING = "{% for m in messages %}{{ m.role }}: {{ m.content | trim }} the end {% endfor %}"
 SECRET = "the private passage"
 
@@ -40,7 +42,7 @@ def turn(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
-@pytest.mark.parametrize("template", [CLOSING, OPENING])
+@pytest.mark.parametrize("template", [CLOSING, OPENING, ONLY_OPENING])
 @pytest.mark.parametrize("arguments", [{}, {"off": True}])
 @pytest.mark.parametrize(
     ("prefill", "more", "wanted"),
@@ -73,6 +75,16 @@ def test_reasoning_that_a_template_has_no_place_for_is_refused():
     assert encoder.render(Conversation([question, turn("assistant", "<think>r")])).endswith("k>r")
     with pytest.raises(InputError, match="leaves out the reasoning of message 2"):
         encoder.encode(Conversation([question, turn("assistant", "So", reasoning_content="r")]))
+
+
+def test_the_space_before_a_reply_follows_the_templates_arguments():
+    tokenizer = tiny.byte_tokenizer("{% for m in messages %}{{ gap }}{{ m.content }};{% endfor %}")
+    encoder, decode = encoder_of(tokenizer), Decoder(tokenizer)
+    for gap, wanted in [(" ", " "), ("", ""), ("\n\n", "\n\n"), ("A: ", "")]:
+        conversation = Conversation([turn("user", "q")], arguments={"gap": gap})
+        tokens = encoder.encode(conversation)
+        space = encoder.space_before_text(conversation, tokens, lambda t: decode(t).encode())
+        assert space == wanted
 
 
 @pytest.fixture(scope="module")

@@ -87,17 +87,34 @@ def test_templates_with_different_spaces_need_bytes(models):
     assert window.request.given == {0: " ", 1: ""}
 
 
-def test_a_prompt_of_white_space_is_read(models, scored):
-    name, pairs = models["words"], [("\n", "seal"), ("", "seal")]
+@pytest.mark.parametrize(("model", "added"), [("words", ""), ("pieces", " ")])
+def test_a_prompt_of_white_space_starts_the_text(models, scored, model, added):
+    name, pairs = models[model], [("\n", "seal"), ("", "seal")]
     encode = oracle.load(name)[1].encode
     on_tokens, on_bytes = (scored(name, pairs, chat="off", unit=u) for u in ("token", "byte"))
     for (prompt, text), token_row, byte_row in zip(pairs, on_tokens, on_bytes, strict=True):
-        tokens = encode(text, add_special_tokens=False)
-        wanted = likelihood(name, encode(prompt) + tokens, len(tokens))
+        start, *tokens = encode(prompt + text)
+        assert token_row["token_ids"] == tokens
+        wanted = likelihood(name, [start, *tokens], len(tokens))
         assert token_row["logprob"] == pytest.approx(wanted, abs=1e-3)
-        reader = byte_oracle.Reader(name, tuple(encode(prompt)))
+        reader = byte_oracle.Reader(name, (start,), (added + prompt).encode())
         wanted = sum(np.log(reader.read(byte)[byte]) for byte in text.encode())
         assert byte_row["logprob"] == pytest.approx(wanted, abs=2e-3)
+
+
+def test_without_healing_a_prompt_of_white_space_stays_a_prompt(models):
+    name, prompt = models["words"], Prompt(0, "\n", "seal", is_empty=True)
+    (window,) = score_request([name], prompt, chat="off", heal="off").texts[0].windows
+    assert list(window.request.tokens[0]) == oracle.load(name)[1].encode("\n")
+
+
+@pytest.mark.real_models
+def test_a_real_model_reads_a_numbered_list_and_a_blank_prompt(scored):
+    """AutoTokenizer would split the list otherwise, and this tokenizer adds no start token."""
+    steps = "\n\n1. Boil water.\n\n2. Add the leaves.\n\n3. Wait."
+    pairs = [("To make tea, follow these steps:", steps), ("\n", "Hello")]
+    rows = scored("HuggingFaceTB/SmolLM2-135M-Instruct", pairs, chat="off")
+    assert [row["logprob"] for row in rows] == pytest.approx([-28.13, -14.96], abs=0.01)
 
 
 @pytest.mark.parametrize("unit", ["token", "byte"])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
+from typing import Any
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.card import Card
@@ -23,7 +24,7 @@ class PromptEncoder:
     def __init__(self, card: Card, chat: bool, date: datetime) -> None:
         self.card, self._chat_template = card, ChatTemplate(card, date)
         self.template = self._chat_template.source if chat else ""
-        self._reply_space: str | None = None
+        self._reply_spaces: dict[str, str] = {}  # The template's arguments are the key.
         self._checked_characters: set[str] = set()
 
     def _uses_template(self, conversation: Conversation) -> bool:
@@ -49,7 +50,8 @@ class PromptEncoder:
     def _tokens(self, conversation: Conversation) -> list[int]:
         if self._uses_template(conversation):
             return self._chat_template.tokens(conversation)
-        text = self.render(conversation)
+        if not (text := self.render(conversation)):
+            return self.start()
         adds_start = self._adds_start(conversation, text)
         return list(self.card.tokenizer.encode(text, add_special_tokens=adds_start))
 
@@ -112,9 +114,13 @@ class PromptEncoder:
         return conversation.has_prefill or not self._uses_template(conversation)
 
     def without_end_space(self, conversation: Conversation) -> tuple[Conversation, str]:
+        """Splits off the white space that ends a raw prompt or a prefill.
+
+        That space starts the next token. A raw prompt may consist of nothing else.
+        """
         *earlier, last = conversation.messages
         kept = last["content"].rstrip(_SPACE)
-        if not kept or not self._is_continued(conversation):
+        if self._uses_template(conversation) and not (conversation.has_prefill and kept):
             return conversation, ""
         shorter = replace(conversation, messages=[*earlier, last | {"content": kept}])
         return shorter, last["content"][len(kept) :]
@@ -131,26 +137,29 @@ class PromptEncoder:
         """
         tokenizer = self.card.tokenizer
         if conversation and not self._is_continued(conversation):
-            if self._reply_space is None:
-                self._reply_space = self._space_before_reply(spell)
-            return self._reply_space
+            if (key := repr(conversation.arguments)) not in self._reply_spaces:
+                self._reply_spaces[key] = self._space_before_reply(conversation.arguments, spell)
+            return self._reply_spaces[key]
         if tokens[-1] not in self._added:
             return ""
-        text = (tokenizer.convert_ids_to_tokens(tokens[-1]) if conversation else "") + _MARKER
+        has_prompt = conversation and conversation.messages[-1]["content"]
+        text = (tokenizer.convert_ids_to_tokens(tokens[-1]) if has_prompt else "") + _MARKER
         spelled = spell(tokenizer.encode(text, add_special_tokens=False))
         return " " * (spelled.endswith(f" {_MARKER}".encode()) and f" {_MARKER}" not in text)
 
-    def _space_before_reply(self, spell: Callable[[list[int]], bytes]) -> str:
+    def _space_before_reply(
+        self, arguments: dict[str, Any], spell: Callable[[list[int]], bytes]
+    ) -> str:
         """Compares the tokens of a question with those of the question and its reply."""
         try:
             asked, answered = (
-                spell(self._chat_template.tokens(Conversation(turns))).decode(errors="replace")
+                spell(self._chat_template.tokens(Conversation(turns, arguments=arguments)))
                 for turns in ([_QUESTION], [_QUESTION, _REPLY])
             )
         except InputError:  # This template takes no such conversation.
             return ""
-        between = answered.removeprefix(asked).removesuffix(_MARKER)
-        return between if between.isspace() else ""
+        between = answered.removeprefix(asked).removesuffix(_MARKER.encode())
+        return between.decode() if between.isspace() else ""
 
     @cached_property
     def _added(self) -> set[int]:

@@ -92,7 +92,8 @@ class ChatTemplate:
         Templates treat a prefill as a finished turn. They close, move or delete its think block.
         """
         *earlier, last = conversation.messages
-        if not (conversation.has_prefill and earlier and _END_THINK in self.source):
+        knows_reasoning = _THINK in self.source or _END_THINK in self.source
+        if not (conversation.has_prefill and earlier and knows_reasoning):
             return None
         prefill = last["content"]
         if reasoning := conversation.prefill_reasoning:
@@ -158,8 +159,8 @@ class ChatTemplate:
             roles = ", ".join(turn["role"] for turn in redacted.messages)
             reason = str(error).partition("\n")[0].rstrip(".")
             return f"refuses the roles {roles}: {reason}.{self._hint(redacted)}"
-        is_own_wording = message and message in self.source
-        return "refuses the text of a message" + (f": {message}" if is_own_wording else ".")
+        is_fixed_text = message and message in self.source
+        return "refuses the text of a message" + (f": {message}" if is_fixed_text else ".")
 
     def _hint(self, conversation: Conversation) -> str:
         turns = [m for m in conversation.messages if m["role"] not in ("system", "developer")]

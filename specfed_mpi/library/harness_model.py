@@ -1,52 +1,38 @@
 """An ensemble as a model of lm-evaluation-harness.
 
-Text is split, cut and windowed here as the harness's hf backend does it, so that scores compare.
+Text is split, cut and decoded here as the harness's hf backend does it, so that scores compare.
 """
 
-from dataclasses import dataclass
+import hashlib
+import json
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
+import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from specfed_mpi.api import Ensemble, Sample
+from specfed_mpi import Ensemble, Sample, Score
+from specfed_mpi.command_line import settings_from
 from specfed_mpi.errors import InputError
+from specfed_mpi.library.arguments import for_ensemble
+from specfed_mpi.library.harness_arguments import ensemble_keywords
+from specfed_mpi.library.harness_tokenizer import Chat, HarnessTokenizer
 
 Row = dict[str, Any]
-_LISTS = ("workers", "weights", "device", "dtype")  # joined by +, as commas part the arguments
-_SPARE_TOKENS = 16  # of a context, for the cuts that bytes are read through
+_SPARE_TOKENS = 16  # On bytes, a worker needs this much context to try other splits of a text.
+# With --use_cache, requests run in groups, which double until one takes this long.
+_FIRST_GROUP = 16
+_GROUP_SECONDS = 60.0
 
 
-@dataclass
-class _Worker:
-    tokenizer: Any
-    context: int
-
-    @property
-    def start(self) -> int:
-        bos = self.tokenizer.bos_token_id
-        return int(self.tokenizer.eos_token_id if bos is None else bos)
-
-    def encode(self, text: str) -> list[int]:
-        has_start = text.startswith(self.tokenizer.decode(self.start))
-        return list(self.tokenizer.encode(text, add_special_tokens=not has_start))
-
-    def split(self, context: str, text: str) -> tuple[list[int], list[int]]:
-        """White space that ends the context goes to the text."""
-        if not context:
-            tokens = self.tokenizer.encode(text, add_special_tokens=False)
-            return [self.start], tokens[tokens[:1] == [self.start] :]
-        before = self.encode(context.rstrip())
-        return before, self.encode(context + text)[len(before) :]
-
-
-def _checked(results: list[Any]) -> list[Any]:
-    failed: list[Sample] = [result for result in results if result.error]
-    if failed:
-        raise InputError(f"Request {failed[0].index} cannot be run: {failed[0].error}")
-    return results
+def _logprob(score: Score) -> float:
+    return -float("inf") if score.logprob is None else score.logprob
 
 
 @register_model("specfed")
@@ -57,30 +43,37 @@ class HarnessModel(LM):  # type: ignore[misc]
         max_length: int | None = None,
         max_batch_size: int | None = None,
         chat_template_args: dict[str, Any] | None = None,
-        **settings: Any,
+        add_bos_token: bool | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        **model_args: Any,
     ) -> None:
-        """Takes a loaded ensemble, or the keywords for one."""
+        """Takes a loaded ensemble, or the keywords for one. The other arguments are hf's."""
         super().__init__()
-        if "pretrained" in settings:
-            settings["workers"] = settings.pop("pretrained")
-        for name in settings.keys() & {"device", "batch_size"}:
-            if str(settings[name]).startswith("auto"):
-                del settings[name]
-        for name in settings.keys() & _LISTS:
-            if isinstance(settings[name], str):
-                settings[name] = settings[name].split("+")
-        self._ensemble = ensemble or Ensemble(**settings)
-        self._template_arguments = settings.get("chat_template_kwargs") or chat_template_args or {}
+        if enable_thinking and think_end_token is None:
+            raise InputError("enable_thinking=True needs think_end_token, such as </think>.")
+        keywords = ensemble_keywords(model_args)
+        if ensemble and keywords:
+            raise InputError(f"The ensemble is already loaded, so drop {', '.join(keywords)}.")
+        settings = settings_from(for_ensemble(keywords))
+        self._seed = settings.seed if "seed" in settings.model_fields_set else None
+        self._template_arguments = settings.chat_template_kwargs | (chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_arguments["enable_thinking"] = enable_thinking
+        self._is_thinking = bool(enable_thinking)
+        self._think_end = int(end) if (end := str(think_end_token)).isdigit() else think_end_token
+
+        self._ensemble = ensemble or Ensemble(**keywords)
+        self._on_bytes = self._ensemble.unit == "byte"
+        spare = _SPARE_TOKENS if self._on_bytes else 0
         self._workers = [
-            _Worker(tokenizer, min(context, max_length or context))
+            HarnessTokenizer(tokenizer, min(context, max_length or context) - spare, add_bos_token)
             for tokenizer, context in self._ensemble.tokenizers()
         ]
-        self._on_bytes = self._ensemble.unit == "byte"
-        for worker in self._workers if self._on_bytes else ():
-            worker.context -= _SPARE_TOKENS
         self._context = min(worker.context for worker in self._workers)
         self._templates_differ = len({str(w.tokenizer.chat_template) for w in self._workers}) > 1
-        self._renderings: dict[str, list[str]] = {}  # by the first worker's, where they differ
+        # The harness holds one text for a chat. This maps it to each worker's text.
+        self._renderings: dict[str, list[str]] = {}
         self._awaits_renderings = False
 
     @property
@@ -93,34 +86,61 @@ class HarnessModel(LM):  # type: ignore[misc]
         self._awaits_renderings = chat_template and self._templates_differ
         return str(self._workers[0].tokenizer.chat_template) if chat_template else None
 
-    def apply_chat_template(
-        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
-    ) -> str:
-        """The harness holds the first worker's text, and the others' are kept here."""
-        texts = [
-            worker.tokenizer.apply_chat_template(
-                chat_history,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=not add_generation_prompt,
-                **self._template_arguments,
-            )
-            for worker in self._workers
-        ]
+    def apply_chat_template(self, chat_history: Chat, add_generation_prompt: bool = True) -> str:
+        options = self._template_arguments | {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+        }
+        rendered = [worker.render(chat_history, **options) for worker in self._workers]
+        texts = [text for text, _ in rendered]
+        # A text without its system message could stand for several chats.
+        shown = next((text for text, is_whole in rendered if is_whole), texts[0])
         if self._templates_differ:
-            self._renderings[texts[0]] = texts
-        return str(texts[0])
+            self._renderings[shown] = texts
+        return shown
 
-    def _each(self, context: str) -> list[tuple[_Worker, str]]:
+    def _each(self, context: str) -> list[tuple[HarnessTokenizer, str]]:
+        """Pairs each worker with its text of a request's context."""
         if self._awaits_renderings and context and context not in self._renderings:
             raise InputError(
-                "The workers' chat templates differ, and a request has only the first one's text. "
+                "The workers' chat templates differ, and a request has only one worker's text. "
                 "If it was cached, drop --cache_requests."
             )
         texts = self._renderings.get(context, [context] * len(self._workers))
         return list(zip(self._workers, texts, strict=True))
 
+    def _run(
+        self,
+        kind: str,
+        requests: list[Any],
+        rows: list[list[Any]],
+        call: Callable[[list[Any]], list[Any]],
+        answer: Callable[[Any, list[Any]], Any],
+    ) -> list[Any]:
+        """Sends each request's rows to `call`, and returns `answer(request, results)` for each.
+
+        The answers go to the harness's cache as they come, so that a stopped run keeps its work.
+        """
+        answers: list[Any] = []
+        size = len(requests) if self.cache_hook.dbdict is None else _FIRST_GROUP
+        while (start := len(answers)) < len(requests):
+            group, began = slice(start, start + size), time.monotonic()
+            returned = call(sent := [row for each in rows[group] for row in each])
+            if len(returned) != len(sent):
+                raise InputError("The harness takes one sample a request. Use a task's repeats.")
+            results = iter(returned)
+            for request, each in zip(requests[group], rows[group], strict=True):
+                found = list(islice(results, len(each)))
+                if errors := [result.error for result in found if result.error]:
+                    raise InputError(f"Request {len(answers)} cannot be run: {errors[0]}")
+                answers.append(answer(request, found))
+                self.cache_hook.add_partial(kind, request.args, answers[-1])
+            if time.monotonic() - began < _GROUP_SECONDS:
+                size *= 2
+        return answers
+
     def _window(self, contexts: list[list[int]], tokens: list[int]) -> Row:
+        """Returns a row that scores the tokens after as much of each worker's context as fits."""
         if not 0 < len(tokens) <= self._context:
             raise InputError(
                 f"A continuation has {len(tokens)} tokens, and up to {self._context} fit."
@@ -131,54 +151,83 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def _pair(self, context: str, text: str) -> Row:
         each = self._each(context)
-        contexts, texts = zip(*(worker.split(own, text) for worker, own in each), strict=True)
-        spaces = {own[len(own.rstrip()) :] for _, own in each}
+        contexts, texts = zip(*(worker.split(read, text) for worker, read in each), strict=True)
+        spaces = {read[len(read.rstrip()) :] for _, read in each}
         if len(spaces if self._on_bytes else set(map(tuple, texts))) > 1:
-            # Their templates end in different space.
-            tokens = self._workers[0].tokenizer.encode(text, add_special_tokens=False)
-            return self._window([worker.encode(own) for worker, own in each], tokens)
+            # The templates end in different white space, so it stays with each context.
+            contexts = tuple(worker.encode(read) for worker, read in each)
+            return self._window(list(contexts), self._workers[0].bare(text))
         return self._window(list(contexts), texts[0])
 
-    def _answer(self, kind: str, requests: list[Any], results: list[Any]) -> list[Any]:
-        for request, result in zip(requests, results, strict=True):
-            self.cache_hook.add_partial(kind, request.args, result)
-        return results
-
-    def _scores(self, rows: list[Any]) -> list[tuple[float, bool]]:
-        scores = _checked(self._ensemble.score(rows))
-        return [(-float("inf") if s.logprob is None else s.logprob, s.is_greedy) for s in scores]
-
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        scores = self._scores([self._pair(*request.args) for request in requests])
-        return self._answer("loglikelihood", requests, scores)
+        if self._is_thinking:
+            raise InputError("enable_thinking=True suits only tasks that generate text.")
+        return self._run(
+            "loglikelihood",
+            requests,
+            [[self._pair(*request.args)] for request in requests],
+            self._ensemble.score,
+            lambda _, scores: (_logprob(scores[0]), scores[0].is_greedy),
+        )
+
+    def _rolling_windows(self, text: str) -> list[Any]:
+        if self._on_bytes:  # No window of tokens suits every worker, so the ensemble cuts the text.
+            return [text]
+        first = self._workers[0]
+        windows = get_rolling_token_windows(first.encode(text), first.start, self._context, 1)
+        return [
+            self._window([context] * len(self._workers), tokens)
+            for context, tokens in map(make_disjoint_window, windows)
+        ]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        if self._on_bytes:  # no window of tokens suits every worker
-            scores = self._scores([request.args[0] for request in requests])
-            return self._answer("loglikelihood_rolling", requests, [total for total, _ in scores])
-        first, owners, rows = self._workers[0], [], []
-        for number, request in enumerate(requests):
-            tokens = first.encode(request.args[0])
-            for window in get_rolling_token_windows(tokens, first.start, self._context, 1):
-                context, text = make_disjoint_window(window)
-                owners.append(number)
-                rows.append(self._window([context] * len(self._workers), text))
-        totals = [0.0] * len(requests)
-        for number, (logprob, _) in zip(owners, self._scores(rows), strict=True):
-            totals[number] += logprob
-        return self._answer("loglikelihood_rolling", requests, totals)
+        return self._run(
+            "loglikelihood_rolling",
+            requests,
+            [self._rolling_windows(request.args[0]) for request in requests],
+            self._ensemble.score,
+            lambda _, scores: sum(map(_logprob, scores), 0.0),
+        )
 
-    def _generation(self, context: str, options: dict[str, Any]) -> Row:
-        own = dict(normalize_gen_kwargs(options))
-        limit, stops, samples = own.pop("max_gen_toks"), own.pop("until"), own.pop("do_sample")
+    def _generation(self, context: str, gen_kwargs: dict[str, Any], seen: Counter[str]) -> Row:
+        """`seen` counts equal requests, which the harness sends for a task's `repeats`."""
+        options = dict(normalize_gen_kwargs(gen_kwargs))
+        limit, stops = options.pop("max_gen_toks"), options.pop("until")
         if limit >= self._context:
             raise InputError(f"max_gen_toks is {limit}, and the context only {self._context}.")
-        own["temperature"] = (own.get("temperature") or 1.0) if samples else 0.0
+        is_sampled = options.pop("do_sample")
+        options["temperature"] = (options.get("temperature") or 1.0) if is_sampled else 0.0
+        # The harness hands its --seed to a model only by seeding torch.
+        seeds = options.get("seed"), self._seed, torch.initial_seed()
+        key = json.dumps([next(seed for seed in seeds if seed is not None), context])
+        seen[key] += 1
+        options["seed"] = int.from_bytes(hashlib.shake_128(f"{key}{seen[key]}".encode()).digest(7))
+        # Decoding may drop a first space, so a stop string that starts with one is applied later.
+        options["stop"] = [stop for stop in stops if stop and not stop.startswith(" ")]
         tokens = [w.encode(text)[limit - w.context :] for w, text in self._each(context)]
-        own |= {"max_tokens": limit, "stop": list(filter(None, stops))}
-        return {"prompt_token_ids": tokens, "sampling_params": own}
+        return {"prompt_token_ids": tokens, "sampling_params": options | {"max_tokens": limit}}
+
+    def _generated_text(self, request: Any, samples: list[Sample]) -> str:
+        """Returns the answer without special tokens, the reasoning or the stop string."""
+        (sample,), tokenizer, think_end = samples, self._workers[0].tokenizer, self._think_end
+        if self._on_bytes:
+            text = sample.text
+            think_end = tokenizer.decode(think_end) if isinstance(think_end, int) else think_end
+        elif isinstance(think_end, int):
+            ends = (n for n, token in enumerate(sample.token_ids, 1) if token == think_end)
+            answer = sample.token_ids[max(ends, default=0) :]
+            text, think_end = tokenizer.decode(answer, skip_special_tokens=True).lstrip(), None
+        else:
+            text = tokenizer.decode(sample.token_ids, skip_special_tokens=True)
+        stops = [*normalize_gen_kwargs(request.args[1])["until"], tokenizer.eos_token]
+        return str(postprocess_generated_text(text, list(filter(None, stops)), think_end))
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        rows = [self._generation(*request.args) for request in requests]
-        texts = [sample.text for sample in _checked(self._ensemble.generate(rows))]
-        return self._answer("generate_until", requests, texts)
+        seen = Counter[str]()
+        return self._run(
+            "generate_until",
+            requests,
+            [[self._generation(request.args[0], request.args[1], seen)] for request in requests],
+            self._ensemble.generate,
+            self._generated_text,
+        )

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import random
 import shutil
 import signal
 import stat
@@ -14,6 +15,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import bm25s
 import pytest
 from document_files import PICTURE, page_of, paragraph, pdf, write_docx, write_files
 from mpi_jobs import ROOT
@@ -21,6 +23,7 @@ from mpi_jobs import ROOT
 from specfed_mpi.documents import listing, passages, progress
 from specfed_mpi.documents.corpus import Passage, open_corpus
 from specfed_mpi.documents.keywords import KeywordSearch
+from specfed_mpi.documents.terms import Analyzer, words_of
 from specfed_mpi.errors import InputError
 
 FILES = {
@@ -81,6 +84,19 @@ def test_search_needs_no_language_setting(folder):
     assert (corpus.file_count, corpus.passage_count) == (9, 10)
 
 
+def test_the_index_has_the_scores_of_plain_bm25s(tmp_path, cache):
+    draw = random.Random(0)
+    words = ["the", "lamps", "lamp", "lampshade", "Häuser", "北京人", *map(str, range(30))]
+    texts = [" ".join(draw.choices(words, k=draw.randint(1, 90))) for _ in range(40)]
+    open_corpus(write_files(tmp_path / "documents", {"a.csv": "\n".join(["text", *texts])}))
+    ours = bm25s.BM25.load(next(cache.rglob("params.index.json")).parent)
+    terms_of, plain = Analyzer().terms_of, bm25s.BM25()
+    terms = [[term for word in words_of(text) for term in terms_of(word)] for text in texts]
+    plain.index(terms, show_progress=False)
+    for term in set().union(*terms):
+        assert ours.get_scores([term]) == pytest.approx(plain.get_scores([term]), rel=1e-5)
+
+
 def test_ties_go_to_the_first_name_whatever_the_order_of_writing(tmp_path):
     for order in ("cab", "bca"):
         path = write_files(tmp_path / order, {f"{name}.txt": "The same." for name in order})
@@ -113,7 +129,8 @@ def test_one_error_names_every_bad_file_and_quotes_none(folder, capfd, caplog, m
         "code.html": (f"<script>{SECRET}</script>", "no text", ""),
         "header.csv": (f"text,{SECRET}\n", "no text", ""),
         "latin.txt": (f"{SECRET} é".encode("cp1252"), "--encoding", ""),
-        "wide.md": (SECRET.encode("utf-16-le"), "--encoding", ""),
+        "wide.md": (SECRET.encode("utf-16-le"), "NUL", ""),
+        "padded.csv": (f"text\n{SECRET}\0", "NUL", ", line 2"),
         "latin.csv": (f"text\n{SECRET} é".encode("cp1252"), "--encoding", ""),
         "charset.html": (f"<meta charset={SECRET}>a", "declares", ""),
         "sheet.xlsx": (SECRET, "unknown kind", ""),
@@ -177,7 +194,7 @@ def test_good_files_are_not_quoted_either(tmp_path, capfd, caplog, monkeypatch):
     lines = []
     corpus = open_corpus(path, on_progress=lines.append)
     assert SECRET in corpus.search(SECRET).text and corpus.file_count == 5
-    assert {line.split()[0] for line in lines} == {"Checked", "Read", "Found", "Weighed"}
+    assert {line.split()[0] for line in lines} == {"Checked", "Read", "Found", "Saving"}
     assert capfd.readouterr() == ("", "") and SECRET not in "".join(lines) + caplog.text
 
 

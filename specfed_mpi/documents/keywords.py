@@ -2,15 +2,16 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import bm25s
+import numpy as np
 import Stemmer
 from bm25s.tokenization import Tokenized
+from scipy.sparse import csr_matrix
 
 from specfed_mpi.documents.passages import PassageStore
 from specfed_mpi.documents.progress import Progress
@@ -21,19 +22,32 @@ _STOP_WORD_WEIGHT = 0.1
 _REMEMBERED_WORDS = 2**18
 
 
-class _TermIds:
-    """Holds each passage's term ids as bytes, and reports progress as bm25s goes over them."""
+class _Index(bm25s.BM25):  # type: ignore[misc]
+    nonoccurrence_array = None  # bm25s expects this of whoever builds the index.
 
-    def __init__(self, progress: Progress) -> None:
-        self.packed: list[bytes] = []
-        self._progress, self._passes = progress, count(1)
+    def build_index_from_ids(
+        self, unique_token_ids: list[int], corpus_token_ids: csr_matrix, **options: Any
+    ) -> dict[str, Any]:
+        """Computes bm25s's default scores on whole arrays, where bm25s loops over passages.
 
-    def __len__(self) -> int:
-        return len(self.packed)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        template = f"Weighed the words of {{}} of {{}} passages, in pass {next(self._passes)}"
-        return (array("i", ids).tolist() for ids in self._progress.over(self.packed, template))
+        `corpus_token_ids` is [passages, terms], with an entry of 1 for each occurrence.
+        """
+        lengths = np.diff(corpus_token_ids.indptr)
+        counts = corpus_token_ids.tocsc()
+        counts.sum_duplicates()
+        holders = np.diff(counts.indptr)  # [terms]: how many passages hold each term
+        idf = np.log1p((len(lengths) - holders + 0.5) / (holders + 0.5))
+        saturation = self.k1 * (1 - self.b + self.b * lengths / lengths.mean())  # [passages]
+        scores = saturation.astype(np.float32)[counts.indices]
+        scores += counts.data
+        np.divide(counts.data, scores, out=scores)
+        scores *= np.repeat(idf.astype(np.float32), holders)
+        return {
+            "data": scores,
+            "indices": counts.indices,
+            "indptr": counts.indptr,
+            "num_docs": len(lengths),
+        }
 
 
 class KeywordSearch:
@@ -52,14 +66,17 @@ class KeywordSearch:
         def packed_ids(word: str) -> bytes:
             return array("i", [vocabulary[t] for t in self._analyzer.terms_of(word)]).tobytes()
 
-        term_ids = _TermIds(progress)
+        ids, ends = array("i"), [0]
         for text in passages.texts(progress, "Found the words of {} of {} passages"):
-            # bm25s divides by the mean length, so a passage without words gets an empty term.
-            term_ids.packed.append(
+            # BM25 divides by the mean length, so a passage without words gets an empty term.
+            ids.frombytes(
                 b"".join(map(packed_ids, words_of(text))) or array("i", [vocabulary[""]]).tobytes()
             )
-        index = bm25s.BM25(csc_backend="scipy")
-        index.index(Tokenized(term_ids, dict(vocabulary)), show_progress=False)
+            ends.append(len(ids))
+        occurrences = csr_matrix((np.ones(len(ids), np.uint16), np.asarray(ids), ends))
+        index = _Index()
+        index.index(Tokenized(occurrences, dict(vocabulary)), show_progress=False)
+        progress.report("Saving the index of {} passages", len(passages))
         index.save(entry, show_progress=False)
 
     def load(self, entry: Path) -> None:

@@ -35,9 +35,9 @@ def _walk(root: Path, faults: Faults) -> Iterator[tuple[str, str, os.stat_result
     seen_folders = {(above.st_dev, above.st_ino) for above in map(os.stat, root.resolve().parents)}
     pending = [("" if root.is_dir() else root.name, str(root))]
     while pending:
-        name, path = pending.pop()
+        relative, path = pending.pop()
         # A file's name need not be valid UTF-8, but a passage's name must be.
-        name = os.fsencode(name).decode(errors="backslashreplace")
+        name = os.fsencode(relative).decode(errors="backslashreplace")
         try:
             status = os.stat(path)
             if not stat.S_ISDIR(status.st_mode):
@@ -45,7 +45,7 @@ def _walk(root: Path, faults: Faults) -> Iterator[tuple[str, str, os.stat_result
             elif (status.st_dev, status.st_ino) not in seen_folders:
                 seen_folders.add((status.st_dev, status.st_ino))
                 pending += [
-                    (os.path.join(name, child), os.path.join(path, child))
+                    (os.path.join(relative, child), os.path.join(path, child))
                     for child in sorted(os.listdir(path), reverse=True)
                     if not child.startswith(_HIDDEN_PREFIXES)
                     and child.lower() not in _HIDDEN_BY_WINDOWS

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specfed_mpi.documents.faults import Unusable, first_few
-from specfed_mpi.documents.readers.plain import wrong_encoding
+from specfed_mpi.documents.readers.plain import HOLDS_NUL, wrong_encoding
 from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.files import InputFile, is_blank
 
@@ -22,6 +22,7 @@ def _without_content(error: InputError, path: Path, encoding: str) -> Unusable:
     """InputFile's messages may quote the file, so only their place and their kind are kept."""
     message = str(error).removeprefix(str(path))
     advice_by_phrase = {
+        "holds a NUL character": HOLDS_NUL,
         f"is not {encoding} text": wrong_encoding(encoding),
         "has more cells": "Has a row with more cells than the first line. Quote each cell that "
         "holds the separator, and remove any title above the column names.",

@@ -6,6 +6,7 @@ import sys
 from specfed_mpi.command_line import build_parser, parse_settings
 from specfed_mpi.errors import exit_code_of
 from specfed_mpi.job.resuming import model_specs, precedent_of
+from specfed_mpi.models.checkpoints.architecture import read_config
 from specfed_mpi.models.checkpoints.files import locate, reading
 
 
@@ -23,6 +24,8 @@ def main() -> None:
             continue
         with reading(name, "files"):
             files = locate(name, choice.revision)
+            # A missing library is named here, where there is a network to install it from.
+            read_config(name, files.root)
             for part in filter(None, (files, files.base)):
                 part.fetch_weights(settings.allow_pickle)
         print(f"Ready: {name}")

@@ -4,6 +4,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from specfed_mpi.models.checkpoints.hub_kernels import forbid_hub_kernels
+
+# Tests also call transformers and PEFT themselves, and must download no kernels either.
+forbid_hub_kernels()
+
 TEXT = "the quick brown fox jumps over the lazy dog and then she sells sea shells by the shore"
 TEMPLATE = (
     "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
@@ -113,6 +118,11 @@ def word_tokenizer(words="abcdef"):
 def build(family="llama", seed=0, nudge=0, **overrides):
     """Models with one seed and different nudges agree often, as a draft and its workers do."""
     model_type, options = FAMILIES[family]
+    return of_type(model_type, seed, nudge, **options | overrides)
+
+
+def of_type(model_type, seed=0, nudge=0, **options):
+    """Builds a model of one of transformers' types. An option that is None keeps its default."""
     common = {
         "vocab_size": 300,
         "hidden_size": 48,
@@ -126,7 +136,7 @@ def build(family="llama", seed=0, nudge=0, **overrides):
         "eos_token_id": 1,
         "pad_token_id": 0,
     }
-    options = {k: v for k, v in (common | options | overrides).items() if v is not None}
+    options = {k: v for k, v in (common | options).items() if v is not None}
     if model_type == "gemma3":
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
         vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}

@@ -11,12 +11,12 @@ from specfed_mpi.models.cpu import tile
 from specfed_mpi.models.spec import ModelSpec
 
 _LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
-# By the major version of CUDA. The older build also has kernels for older GPUs.
+# These are PyTorch's builds for each major version of CUDA. The older one also runs on older GPUs.
 _BUILDS = {12: "cu126", 13: "cu130"}
 
 
 def _driver_version() -> int:
-    """The newest major version of CUDA that the driver runs; 0 if there is no driver."""
+    """Returns the newest major version of CUDA that the driver runs, or 0 if there is no driver."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -33,7 +33,7 @@ def _wheel(major: int) -> str:
 
 
 def gpu_obstacle() -> str | None:
-    """Why PyTorch cannot use a GPU that this host has."""
+    """Says why PyTorch cannot use a GPU that this host has, or returns None."""
     if not (driver := _driver_version()):
         return None
     if not torch.version.cuda:
@@ -54,7 +54,7 @@ def gpu_obstacle() -> str | None:
 
 
 def choose_device(name: str, dtype: str = "auto") -> tuple[torch.device, tuple[str, ...]]:
-    """With a note if `auto` has to leave a GPU idle."""
+    """Returns the device, and a note for the user if `auto` has to leave a GPU idle."""
     if name == "cpu" or (name, dtype) == ("auto", "int8"):
         return torch.device("cpu"), ()
     if dtype == "int8":
@@ -74,7 +74,7 @@ def choose_device(name: str, dtype: str = "auto") -> tuple[torch.device, tuple[s
 
 
 def choose_mode(device: torch.device, spec: ModelSpec) -> str:
-    """The fastest kernels to try: `packed` on a CPU, or a GPU mode; `plain` runs anywhere."""
+    """Returns the fastest kernels to try: `packed` on a CPU, a GPU mode, or else `plain`."""
     if device.type == "cuda":
         return "graphs" if spec.gpu_mode == "auto" else spec.gpu_mode
     # torch reaches the matrix units of a processor with AMX, and the packed kernel does not.
@@ -84,8 +84,8 @@ def choose_mode(device: torch.device, spec: ModelSpec) -> str:
 
 
 def prepare_gpu(device: torch.device) -> tuple[str, int]:
-    """Returns its unique id and its free bytes."""
-    torch.cuda.set_device(device)  # Triton and graphs use the current one
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new shape
-    torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would not be float32
+    """Makes the GPU current, and returns its unique id and its free bytes."""
+    torch.cuda.set_device(device)  # Triton and CUDA graphs use the current device.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for every new shape.
+    torch.backends.cudnn.allow_tf32 = False  # TF32 would round float32 convolutions.
     return str(torch.cuda.get_device_properties(device).uuid), torch.cuda.mem_get_info(device)[0]

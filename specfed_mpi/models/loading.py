@@ -1,8 +1,9 @@
-"""One rank's model, from its name to a Runner."""
+"""Loads one rank's model, from its name to a Runner."""
 
 import gc
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -11,10 +12,11 @@ from transformers.utils import logging
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.card import describe
 from specfed_mpi.models.checkpoints import quantised
+from specfed_mpi.models.checkpoints.adapters import read_adapter
 from specfed_mpi.models.checkpoints.architecture import read_config
-from specfed_mpi.models.checkpoints.checkpoint import Storage, adapter_head_size, fetch
+from specfed_mpi.models.checkpoints.checkpoint import Storage, fetch
 from specfed_mpi.models.checkpoints.files import locate, reading
-from specfed_mpi.models.checkpoints.weights import read_model
+from specfed_mpi.models.checkpoints.weights import distinct_weights, read_model
 from specfed_mpi.models.cpu.weights import WrongProduct, stand_in
 from specfed_mpi.models.device import choose_device, choose_mode, prepare_gpu
 from specfed_mpi.models.passes import routes
@@ -25,11 +27,15 @@ from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.models.text.vocabulary import ModelView
 from specfed_mpi.system.resources import Footprint, logit_limits
 
-_INT8_BYTES = 17 / 16  # of a weight, with its share of a scale
+_INT8_BYTES = 17 / 16  # A weight takes one byte and its share of a scale.
+
+
+def _int8_bytes(weights: list[torch.Tensor]) -> int:
+    return int(_INT8_BYTES * sum(weight.numel() for weight in weights))
 
 
 class LocalModel:
-    """Loads in steps, so that the server can check each before the next costs anything."""
+    """Loads in steps, so that the server can check each step before the next costs anything."""
 
     def __init__(self, spec: ModelSpec) -> None:
         logging.disable_progress_bar()
@@ -38,11 +44,15 @@ class LocalModel:
         with reading(spec.name, "configuration"):
             self._files = files = locate(spec.name, spec.revision)
             self._config = read_config(spec.name, files.root)
-            head_size = adapter_head_size(files, spec.allow_pickle) if files.base else None
+            self._adapter = read_adapter(files, spec.allow_pickle) if files.base else None
+        head_size = self._adapter.head_size if self._adapter else None
         self.card = describe(spec.name, files, self._config, head_size)
 
     def fetch(self) -> Footprint:
-        self._checkpoint = checkpoint = fetch(self._files, self._config, self._spec.allow_pickle)
+        """Downloads the weights, and estimates the memory that they will take."""
+        reads_images = bool(self._adapter and self._adapter.reads_images)
+        checkpoint = fetch(self._files, self._config, self._spec.allow_pickle, reads_images)
+        self._checkpoint = checkpoint
         arithmetic = self._spec.dtype
         if arithmetic == "auto":
             dtype = torch.float32 if self._mode == "packed" else checkpoint.main_dtype
@@ -61,23 +71,27 @@ class LocalModel:
         return self._footprint
 
     def _sizes(self, arithmetic: str, is_gpu: bool) -> tuple[int, int]:
-        """Bytes of the weights, and of the host's memory beyond those while they are read."""
+        """Returns the weights' bytes, and the further bytes that the host needs to read them."""
         checkpoint, files = self._checkpoint, self._files
         held = read = checkpoint.bytes_in(self._storage)
-        if self._scheme and not quantised.is_expanded(self._scheme, is_gpu):
+        if quantised.stays_as_stored(self._config):
             held = read = checkpoint.size
         if arithmetic == "int8":
-            held = int(_INT8_BYTES * sum(weight.numel() for weight in checkpoint.weights))
-        if files.base:
+            held = _int8_bytes(checkpoint.weights)
+        if files.base and not quantised.keeps_quantised_layers(self._config):
             read = checkpoint.bytes_in(Storage(torch.float32))
-        elif not files.gguf and (is_gpu or not self._scheme):  # mapped, and taken one at a time
+        elif not files.gguf and (is_gpu or not self._scheme):
+            # The files are mapped, and their weights are taken one at a time.
             return held, is_gpu * 2 * max(weight.nbytes for weight in checkpoint.weights)
         return held, read if is_gpu else max(read - held, 0)
 
     def load(
         self, on_layer: Callable[[], None] = lambda: None, quantise: bool = False
     ) -> Footprint:
-        """Reads the weights, and finds the fastest route that gives transformers' own logits."""
+        """Reads the weights, and finds the fastest route that gives transformers' own logits.
+
+        The footprint that it returns has the weights' measured size.
+        """
         failures: dict[str, str] = {}
         try:
             proved = self._prove(on_layer, quantise, failures)
@@ -86,12 +100,9 @@ class LocalModel:
                 raise InputError(f"--dtype int8 is wrong on this processor: {error}.") from None
             proved, failures = None, {"packed": str(error)}
         if "packed" in failures:
-            gc.collect()  # the weights are spent, and go before they are read again
+            gc.collect()  # Packing has spent the weights, which must go before they are read again.
             self._mode = "plain"
             self._storage = Storage(getattr(torch, self._footprint.arithmetic))
-            self._footprint = replace(
-                self._footprint, weight_bytes=self._checkpoint.bytes_in(self._storage)
-            )
             proved = self._prove(on_layer, quantise, failures)
         if not proved:
             raise InputError(
@@ -107,7 +118,7 @@ class LocalModel:
                 f"failed its check: {reason}.",
             )
         if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # for the ranks that share this GPU
+            torch.cuda.empty_cache()  # Other ranks may share this GPU.
         return replace(
             self._footprint, token_bytes=token_bytes, state_bytes=state_bytes, notes=notes
         )
@@ -116,13 +127,14 @@ class LocalModel:
         self, on_layer: Callable[[], None], quantise: bool, failures: dict[str, str]
     ) -> tuple[routes.Route, CacheBytes] | None:
         card, arithmetic = self.card, self._footprint.arithmetic
-        source = self._config, self._files, self._checkpoint, self._storage, self.device
-        model, mode = read_model(card, *source), self._mode
-        is_quantised = quantised.has_quantised_layers(model)
+        is_quantised = quantised.keeps_quantised_layers(self._config)
         if is_quantised and arithmetic == "int8":
             raise InputError(
                 f"{card.name} has quantised layers of its own. Leave out --dtype int8."
             )
+        source = self._config, self._files, self._adapter, self._checkpoint
+        model, mode = read_model(card, *source, self._storage, self.device), self._mode
+        self._measure(model)
         if is_quantised and mode == "packed" and arithmetic != "float32":
             mode = "plain"
         quantise = mode == "packed" and (quantise or arithmetic == "int8")
@@ -137,7 +149,19 @@ class LocalModel:
         ways = routes.Routes(
             transformer, mode, card.context, is_quantised, on_layer, arithmetic == "int8"
         )
-        return routes.first_proved(ways, proof, failures)
+        proved = routes.first_proved(ways, proof, failures)
+        if is_quantised:  # A library may expand its weights during the first pass.
+            self._measure(model)
+        return proved
+
+    def _measure(self, model: Any) -> None:
+        """Replaces the estimate of the weights' size with the size of the tensors in `model`."""
+        weights = distinct_weights(model)
+        if self._footprint.arithmetic == "int8":
+            size = _int8_bytes(weights)
+        else:
+            size = sum(weight.nbytes for weight in weights)
+        self._footprint = replace(self._footprint, weight_bytes=size)
 
     def runner(self, view: ModelView, blocks: int, states: int) -> Runner:
         is_gpu = self.device.type == "cuda"

@@ -1,7 +1,9 @@
 """Finds a model's files, in a folder or on the hub."""
 
+import errno
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 
 from specfed_mpi.errors import InputError, JobEnd, cause_of
+from specfed_mpi.models.checkpoints.hub_kernels import forbid_hub_kernels
 
 _SMALL_FILES = [
     "config.json",
@@ -25,18 +28,25 @@ _SMALL_FILES = [
     "chat_template.*",
     "*.index.json",
 ]
-_CONTENT = "content-"  # starts a folder's revision
-_NAMED_TEMPLATES = "additional_chat_templates/*"  # such as the one for tools
+_CONTENT = "content-"  # A local folder's revision starts with this.
+_NAMED_TEMPLATES = "additional_chat_templates/*"  # One of them may be for tools.
+# PyTorch reports a failed allocation as a RuntimeError that contains one of these.
+_NO_MEMORY = ("out of memory", "can't allocate memory", os.strerror(errno.ENOMEM))
 
 
 @contextmanager
 def reading(model: str, part: str) -> Iterator[None]:
-    """Libraries raise errors of many types for a damaged file."""
+    """Names the model in any failure, since libraries raise many types for a damaged file."""
     try:
         yield
-    except (JobEnd, MemoryError):
+    except JobEnd:
         raise
     except Exception as error:
+        if isinstance(error, MemoryError) or any(text in str(error) for text in _NO_MEMORY):
+            raise JobEnd(
+                f"Memory ran out while reading the {part} of {model} ({cause_of(error)}). Ask for "
+                "more memory, spread the ranks over more hosts or GPUs, or choose a smaller model."
+            ) from error
         raise InputError(f"Cannot read the {part} of {model}: {cause_of(error)}") from error
 
 
@@ -44,13 +54,13 @@ def reading(model: str, part: str) -> Iterator[None]:
 class ModelFiles:
     name: str
     folder: Path
-    commit: str | None  # None for a local folder
-    base: "ModelFiles | None" = None  # what a PEFT adapter applies to
-    gguf: str | None = None  # the one file that holds all of such a model
+    commit: str | None  # A local folder has none.
+    base: "ModelFiles | None" = None  # A PEFT adapter applies to this model.
+    gguf: str | None = None  # This one file holds all of a GGUF model.
 
     @property
     def options(self) -> dict[str, str]:
-        """For transformers' `from_pretrained`, beside the folder."""
+        """Returns the options that transformers' `from_pretrained` needs beside the folder."""
         return {"gguf_file": self.gguf} if self.gguf else {}
 
     @property
@@ -58,9 +68,9 @@ class ModelFiles:
         return self.base or self
 
     def holder_of(self, *names: str) -> Path:
-        """An adapter's own copy of a file wins over its base model's."""
-        has_own = any((self.folder / name).exists() for name in names)
-        return self.folder if has_own else self.root.folder
+        """Returns the adapter's folder if it has one of these files, and else its base model's."""
+        has_one = any((self.folder / name).exists() for name in names)
+        return self.folder if has_one else self.root.folder
 
     def _file(self, name: str) -> Path | None:
         if self.commit and not is_offline_mode():
@@ -69,7 +79,7 @@ class ModelFiles:
         return self.folder / name if (self.folder / name).exists() else None
 
     def _checkpoint(self, name: str) -> list[Path]:
-        """The file, or else the shards that its index lists, as transformers chooses."""
+        """Returns the file, or else the shards that its index lists, as transformers chooses."""
         index = self.folder / f"{name}.index.json"
         if (path := self._file(name)) or not index.exists():
             return [path] if path else []
@@ -79,7 +89,7 @@ class ModelFiles:
         return [self.folder / shard for shard in shards]
 
     def fetch_weights(self, allow_pickle: bool) -> list[Path]:
-        """The hub's file locks make ranks that share a cache download each file once."""
+        """Downloads the weights. The hub's file locks let ranks share a cache as they do so."""
         if self.gguf:
             return [self.folder / self.gguf]
         safe, pickled = ("adapter_model",) * 2 if self.base else ("model", "pytorch_model")
@@ -93,7 +103,7 @@ class ModelFiles:
         return paths
 
     def revision(self, weights: list[Path]) -> str:
-        """The hub's commit, or a hash of a folder's content."""
+        """Returns the hub's commit, or a hash of a folder's content."""
         if self.commit:
             return self.commit
         small = {path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)}
@@ -122,11 +132,13 @@ def _from_hub(model: str, name: str, revision: str, patterns: list[str]) -> Path
 
 
 def locate(model: str, recorded: str = "") -> ModelFiles:
-    """`model` is a folder, NAME or NAME@REVISION. Only small files are downloaded.
+    """Finds `model`, which is a folder, NAME or NAME@REVISION, and downloads its small files.
 
-    FILE.gguf may follow the folder or the name. It holds the configuration, so it comes at once.
-    recorded: the revision that a run began with; for an adapter, its base's, a +, and its own.
+    FILE.gguf may follow the folder or the name. That file holds the configuration, so it is
+    downloaded at once. `recorded` is the revision that a run began with. For an adapter it is the
+    base model's revision, a +, and the adapter's.
     """
+    forbid_hub_kernels()  # Every model is located before a library reads it.
     name, folder, commit, gguf = model, Path(model).expanduser(), None, None
     base_recorded, _, recorded = recorded.rpartition("+")
     if folder.is_file() and folder.suffix == ".gguf":

@@ -1,4 +1,4 @@
-"""A run's totals, computed from its files in bounded memory."""
+"""Computes a run's totals from its files in bounded memory."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -17,7 +17,7 @@ _ROUND_TOTALS = ["seconds", "uplink_bytes", "downlink_bytes", "scored_positions"
 
 
 def _float16_rounding(block: Columns) -> Any:
-    """[positions, workers]: the most L1 error that 16-bit values add.
+    """Returns the most L1 error that 16-bit values add, as [positions, workers].
 
     A value is off by 2⁻¹¹ of itself, or by 2⁻²⁵ if it is tiny, and rescaling can double that.
     A custom scheme has -1 entries, and an ε that already covers its rounding.
@@ -27,28 +27,28 @@ def _float16_rounding(block: Columns) -> Any:
 
 
 def _position_terms(block: Columns, settings: dict[str, Any]) -> Columns:
-    """Per-position values, whose sums over the run make the summary."""
+    """Returns a value for each position, under each name. Their sums make the summary."""
 
     def weighted(values: Any) -> Any:
-        """[positions, ..., workers] -> [positions, ...]"""
+        """Sums [positions, ..., workers] over the workers, by their weights."""
         return np.einsum("p...w,pw->p...", values, block["weights"])
 
-    params = {
+    terms = {
         "count": np.ones(len(block["token"])),
         "accepted": block["from_draft"],
         "drafted": block["source"] > 0,
     }
     if "epsilon" in block:
-        params["mean_epsilon"] = weighted(block["epsilon"])
-        params["bias_bound"] = 2 * params["mean_epsilon"]
+        terms["mean_epsilon"] = weighted(block["epsilon"])
+        terms["bias_bound"] = 2 * terms["mean_epsilon"]
         if settings["uplink_dtype"] == "float16":
-            params["bias_bound"] += weighted(_float16_rounding(block))
+            terms["bias_bound"] += weighted(_float16_rounding(block))
     if "acceptance" in block:
         epsilon, bias = weighted(block["audit_epsilon"]), block["audit_bias"]  # [positions, cases]
         signed = block["audit_acceptance"] - block["acceptance"][:, None]
         local = block["audit_local_error"] - 2 * block["audit_epsilon"]
         excess = np.maximum.reduce([bias - 2 * epsilon, abs(signed) - bias / 2, local.max(-1)])
-        params |= {
+        terms |= {
             "epsilon": epsilon,
             "bias": bias,
             "acceptance_shift": abs(signed),
@@ -57,7 +57,7 @@ def _position_terms(block: Columns, settings: dict[str, Any]) -> Columns:
             "violations": excess > BOUND_TOLERANCE,
             "acceptance": block["acceptance"],
         }
-    return params
+    return terms
 
 
 def summarize(folder: Path, manifest: Manifest) -> dict[str, Any]:

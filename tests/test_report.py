@@ -1,6 +1,8 @@
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from fractions import Fraction
@@ -43,6 +45,13 @@ def call(monkeypatch, *arguments):
     return command.exit_code_of(command.main)
 
 
+def call_without_figures(monkeypatch, *arguments):
+    """Drawing takes most of the command's time."""
+    with monkeypatch.context() as patch:
+        patch.setattr("specfed_mpi.report.page._images", lambda *_: [])
+        return call(patch, *arguments)
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
@@ -56,31 +65,36 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_a_run_from_before_a_setting_existed_opens_beside_a_new_one(runs, tmp_path, monkeypatch):
+def test_a_run_from_before_a_setting_existed_opens_beside_a_new_one(
+    runs, tmp_path, monkeypatch, capsys
+):
     old = shutil.copytree(runs[1], tmp_path / "old")
     manifest = json.loads((old / "run.json").read_text())
     del manifest["settings"]["gpu_mode"]  # 0.1.0 had none
     (old / "run.json").write_text(json.dumps(manifest))
     assert report.load_run(old).settings == report.load_run(runs[1]).settings
-    assert not call(monkeypatch, runs[2], old, "--out", tmp_path / "report")
+    assert not call_without_figures(monkeypatch, runs[2], old, "--out", tmp_path / "report")
+    assert "redistribute uplink-k=8" in capsys.readouterr().out
 
 
 def test_the_page_is_whole_and_keeps_text_as_text(runs, tmp_path):
     arguments = ["-X", "importtime", "-m", "specfed_mpi.report", *runs]
-    result = subprocess.run(
-        [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-2000:]
+    # The output is a pipe whose reader has left, as after `| head -1`.
+    reading, writing = os.pipe()
+    os.close(reading)
+    pipes = {"stdout": writing, "stderr": subprocess.PIPE}
+    result = subprocess.run([sys.executable, "-u", *arguments], cwd=tmp_path, text=True, **pipes)
+    os.close(writing)
+    assert result.returncode == -signal.SIGPIPE, result.stderr[-2000:]
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "pandas" in imported and not {"torch", "mpi4py"} & imported
-    assert "Warning" not in result.stderr
-    assert "redistribute uplink-k=8" in result.stdout and "TopP" in result.stdout
+    assert all(line.startswith("import time:") for line in result.stderr.splitlines())
     page = Page(tmp_path / "report/report.html")
+    assert "redistribute uplink-k=8" in page.text and "TopP" in page.text
     assert MARKUP in page.text and "script" not in {tag for tag, _ in page.tags}
     assert report.load_run(runs[1]).generations["text"][2] in page.text
-    assert {"drafted", "corrected"} <= {
-        attributes.get("class") for _, attributes in page.tags[-400:]
-    }
+    classes = [attributes.get("class") for _, attributes in page.tags]
+    assert {"drafted", "corrected"} <= set(classes[classes.index("sample") :])
     images = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
     assert all(source.startswith("data:") for source in images)
     assert len(images) == len(list(tmp_path.glob("report/figures/*.pdf"))) == 9
@@ -127,7 +141,7 @@ def with_texts(source, folder, texts, references, cut=(), samples=1):
     shutil.copytree(source, folder)
     rows = [
         {"index": index // samples, "sample": index % samples, "text": text, "reference": reference}
-        | {"finish_reason": "length" if index in cut else "stop"}
+        | {"prompt": "q", "token_ids": [], "finish_reason": "length" if index in cut else "stop"}
         for index, (text, reference) in enumerate(zip(texts, references, strict=True))
     ]
     (folder / "generations.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -148,13 +162,16 @@ def test_quality_equals_sacrebleu_and_pairing_sharpens_the_comparison(runs, tmp_
     for name, metric in [("bleu", sacrebleu.BLEU()), ("chrf", sacrebleu.CHRF())]:
         _, second = (row for _, row in table[table["metric"] == name].iterrows())
         scores = [metric.corpus_score(texts, [references]).score for texts in (worse, better)]
-        assert (second["score"], second["minus first"]) == pytest.approx(
+        assert (second["score"], second["difference"]) == pytest.approx(
             (scores[1], scores[1] - scores[0])
         )
         assert second["signature"] == str(metric.get_signature())
         assert second["low"] < second["score"] < second["high"]
-        assert 0 < second["paired low"] < second["minus first"] < second["paired high"]
-        assert second["paired high"] - second["paired low"] < (second["high"] - second["low"]) / 3
+        assert 0 < second["difference low"] < second["difference"] < second["difference high"]
+        assert (
+            second["difference high"] - second["difference low"]
+            < (second["high"] - second["low"]) / 3
+        )
 
 
 def test_exact_match_and_the_number(runs, tmp_path):
@@ -210,8 +227,14 @@ def test_right_or_wrong_scores_claim_no_more_than_they_show(runs, tmp_path):
     assert (none["low"], none["high"]) == pytest.approx((0, 100 * 3.8415 / 15.8415), abs=0.01)
     assert (four["low"], four["high"]) == pytest.approx((13.81, 60.94), abs=0.01)
     assert [row["p"] for row in (four, six, same)] == pytest.approx([2**-3, 2**-5, 1])
-    assert four["paired low"] < 0 < six["paired low"] < six["minus first"] < six["paired high"]
-    assert same["paired low"] < -20 and same["paired high"] > 20
+    assert (
+        four["difference low"]
+        < 0
+        < six["difference low"]
+        < six["difference"]
+        < six["difference high"]
+    )
+    assert same["difference low"] < -20 and same["difference high"] > 20
     none, most = table(0, 11, samples=4)  # three prompts, however many samples
     assert (none["high"], most["p"]) == pytest.approx((100 * 3.8415 / 6.8415, 2**-2), abs=0.01)
 

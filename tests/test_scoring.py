@@ -14,7 +14,7 @@ from specfed_mpi import report
 from specfed_mpi.errors import InputError
 from specfed_mpi.merge import merge
 from specfed_mpi.prompts.choices import meant_choice
-from specfed_mpi.report.likelihood import fit_weights
+from specfed_mpi.report.scored import fit_weights
 
 TOKENIZER = tiny.byte_tokenizer()
 

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from mpi_jobs import Run
-from test_report import Page, call, with_texts
+from test_report import Page, call, call_without_figures, with_texts
 from test_resume import STOP_EARLY
 
 from specfed_mpi import report
@@ -63,19 +63,21 @@ def test_agreement_is_each_workers_own_draw(run, zoo):
     ],
 )
 def test_the_report_opens_with_the_verdict(
-    run, tmp_path, monkeypatch, capsys, rights, reader_config, rival
+    run, tmp_path, monkeypatch, capsys, rights, opening, rival
 ):
     for name, right in zip(("", "member-1", "member-2"), rights, strict=True):
         texts = ["so #### 7"] * right + ["<b>8"] * (20 - right)
         folder = with_texts(run.folder / name, tmp_path / f"made-{name}", texts, ["#### 7"] * 20)
         path = folder / "generations.jsonl"
-        rows = [json.loads(line) | {"prompt": "q"} for line in path.read_text().splitlines()]
+        rows = [json.loads(line) for line in path.read_text().splitlines()]
         (tmp_path / "made-" / name / path.name).write_text(
             "".join(json.dumps(r) + "\n" for r in rows)
         )
-    assert call(monkeypatch, tmp_path / "made-") == 0
+    assert call_without_figures(monkeypatch, tmp_path / "made-") == 0
     sentence = capsys.readouterr().out.splitlines()[0]
-    assert sentence.startswith(reader_config) and f"for {rival}, on 20 prompts" in sentence
+    assert sentence.startswith(opening) and f"for {rival}, on 20 prompts" in sentence
+    # Two wins and no loss in 20 prompts need 20 · 2 · (1.96 + 0.84)² / 2² prompts, or 78.
+    assert ("about 78 prompts in all" in sentence) == (opening == "Too few")
     page = Page(tmp_path / "made-/report/report.html")
     assert page.text.index(sentence) < page.text.index("Quality") < page.text.index("Speed")
     marks = [attributes.get("class") for _, attributes in page.tags]

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-# A minus sign counts unless it follows a digit or a letter; commas only between groups of three.
+# A minus sign counts unless it follows a digit or a letter. A comma must part groups of three.
 _NUMBER = r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
 _QUOTIENT = rf"(?>({_NUMBER})(?:/(\d+))?)"
 # "#### 1. Add the apples" is a Markdown heading.
@@ -11,7 +11,7 @@ _HASHED = re.compile(rf"####[ *$]*{_QUOTIENT}(?![.):] +\S)")
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _LATEX_DECORATION = re.compile(r"\\(?:text|math)\w*|\\[$%!,]|[{}]")
-_MOST_DIGITS = 100  # a model that loops can write more than Python converts
+_MOST_DIGITS = 100  # A model that loops can write more digits than Python converts.
 
 
 def _value(top: str, bottom: str | None = None) -> Fraction | None:
@@ -28,11 +28,11 @@ def _boxed_value(box: str) -> Fraction | str | None:
 
 
 def numeric_answer(text: str, is_cut: bool = False) -> Fraction | str | None:
-    """The marked answer, or else the last number of a text that came to its end."""
+    """Returns the marked answer, or else the last number of a text that came to its end."""
     text = text.replace("−", "-")
     if boxes := _BOXED.findall(text):
         return _boxed_value(boxes[-1])
-    if marked := _HASHED.search(text):  # the first, since a base model goes on to invent questions
+    if marked := _HASHED.search(text):  # The first counts: a base model goes on to invent more.
         return _value(*marked.groups())
     numbers = [] if is_cut else re.findall(_NUMBER, text)
     return _value(numbers[-1]) if numbers else None

@@ -1,4 +1,7 @@
-"""Each function draws one figure from a list of runs, or None if they have no data for it."""
+"""Each function draws one figure, or returns None if the runs have no data for it.
+
+The page shows each function's docstring as the figure's caption.
+"""
 
 import textwrap
 from pathlib import Path
@@ -12,7 +15,7 @@ from specfed_mpi.report import tables
 from specfed_mpi.report.runs import Run
 
 _MARKERS = "osD^vP"
-_ROUNDING = 1e-6  # float32 noise; the bias axes are linear below it, so that zero has a place
+_ROUNDING = 1e-6  # The bias axes are linear below float32's noise, so that zero has a place.
 
 
 def _plain(text: str, width: int = 30) -> str:
@@ -57,8 +60,15 @@ def _legend(figure: Figure, columns: int = 3) -> Figure:
     return figure
 
 
-def speed(runs: list[Run]) -> Figure:
-    """Speed, and time from admission to the first token (median; 5th to 95th percentile)."""
+def _timed(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.has_true_times]
+
+
+def speed(runs: list[Run]) -> Figure | None:
+    """Longer bars are faster runs. A dot is the median wait for a sample's first token, and its
+    line spans the 5th to the 95th percentile."""
+    if not (runs := _timed(runs)):
+        return None
     has_first = any(run.sequences["first_token_seconds"].notna().any() for run in runs)
     figure, (rate, *others) = _bar_panels([run.label for run in runs], 1 + has_first)
     rate.bar_label(
@@ -74,8 +84,10 @@ def speed(runs: list[Run]) -> Figure:
     return figure
 
 
-def round_time(runs: list[Run]) -> Figure:
-    """Where the time went, per generated token."""
+def round_time(runs: list[Run]) -> Figure | None:
+    """Each bar splits the time for one token into the stages of a round."""
+    if not (runs := _timed(runs)):
+        return None
     figure, (axes,) = _bar_panels([run.label for run in runs])
     tokens = np.array([max(run.rounds["committed_tokens"].sum(), 1) for run in runs])
     left = np.zeros(len(runs))
@@ -86,8 +98,11 @@ def round_time(runs: list[Run]) -> Figure:
     return _legend(figure, 4)
 
 
-def workers(runs: list[Run]) -> Figure:
-    """Each worker's compute, and the share of the waiting during which it was the slowest."""
+def workers(runs: list[Run]) -> Figure | None:
+    """The left bars show how long each worker computed. The right bars show how much of the
+    waiting was for it, as the slowest worker of a round."""
+    if not (runs := _timed(runs)):
+        return None
     figure, panels = _bar_panels([run.label for run in runs], 2)
     colors: dict[str, str] = {}
     for axes, column in zip(panels, ["compute (s)", "share of the wait as slowest"], strict=True):
@@ -103,7 +118,8 @@ def workers(runs: list[Run]) -> Figure:
 
 
 def acceptance(runs: list[Run]) -> Figure | None:
-    """Acceptance at each place in the draft, given all before it; and tokens gained a round."""
+    """The left lines show how often a drafted token was accepted, once those before it were. The
+    right lines show how many tokens a round added; further right is better."""
     if all(run.summary["acceptance_rate"] is None for run in runs):
         return None
     figure, (by_place, per_round) = _panels(2, 3.4)
@@ -123,15 +139,18 @@ def acceptance(runs: list[Run]) -> Figure | None:
 
 
 def uplink(runs: list[Run]) -> Figure:
-    """Bytes that the workers sent per generated token, against dense for the same positions."""
+    """The dark bars are the bytes that the workers sent for each token. The grey bars are what
+    their whole distributions would have taken. The scale is logarithmic."""
     table = tables.speed_table(runs)
     figure, (axes,) = _bar_panels([run.label for run in runs])
     rows, dense = range(len(runs)), table["bytes/token"] * table["times fewer than dense"]
-    axes.barh(rows, dense, color="0.88", label="dense in float32")
+    axes.barh(rows, dense, color="0.88", label="whole distributions, in float32")
     axes.bar_label(
         axes.barh(rows, table["bytes/token"], 0.5, label="sent"), fmt="{:,.0f}", padding=2
     )
-    axes.set(xscale="log", xlabel="uplink bytes per token", xlim=(1, 6 * dense.fillna(1).max()))
+    axes.set(
+        xscale="log", xlabel="bytes from the workers per token", xlim=(1, 6 * dense.fillna(1).max())
+    )
     return _legend(figure)
 
 
@@ -144,7 +163,7 @@ def _against_k(runs: list[Run], column: str, name: str, factor: int, bound: str)
         table = tables.audit_table([run])
         for number, (protocol, cases) in enumerate(table.groupby("protocol", sort=False)):
             cases, color = cases.sort_values("k"), f"C{number}"
-            if number != 1:  # the paper's two reconstructions share ε
+            if number != 1:  # The paper's two reconstructions share ε.
                 style = (
                     {"color": "0.3", "label": bound}
                     if not number
@@ -175,17 +194,20 @@ def _bias_axis(axes: Any, name: str) -> None:
 
 
 def bias(runs: list[Run]) -> Figure | None:
-    """Mean aggregation bias against K, with the paper's bound."""
+    """The lines show how far the ensemble's distribution moves when each worker sends only its K
+    likeliest tokens. They should stay under the paper's bound, which is dashed."""
     return _against_k(runs, "bias", "mean bias Δ (L1)", 2, "bound 2ε")
 
 
 def acceptance_shift(runs: list[Run]) -> Figure | None:
-    """Mean absolute shift of the acceptance rate against K, with the paper's bound."""
+    """The lines show how far the same compression moves the chance that a drafted token is
+    accepted. They should stay under the paper's bound, which is dashed."""
     return _against_k(runs, "acceptance_shift", "mean |shift of α|", 1, "bound ε")
 
 
 def bias_against_bytes(runs: list[Run]) -> Figure | None:
-    """Bias against bytes. Lines are audits; a lossy run without one shows its bound."""
+    """A protocol is better the lower and the further left it lies. Lines come from audits; a
+    lossy run without an audit is drawn at its upper bound."""
     points = [run for run in runs if run.summary["scored_positions"] and "audit" not in run.summary]
     audit = tables.audit_table(runs)
     if audit.empty and not any(run.summary.get("bias_bound") for run in points):
@@ -229,12 +251,12 @@ def bias_against_bytes(runs: list[Run]) -> Figure | None:
 
 
 def quality(table: pd.DataFrame) -> Figure | None:
-    """Scores against the references, with 95% intervals."""
+    """Each dot is a score against the references, and its line is the 95% interval."""
     if table.empty:
         return None
     figure, panels = _bar_panels(list(table.index.unique()), table["metric"].nunique())
     for axes, (metric, scores) in zip(panels, table.groupby("metric", sort=False), strict=True):
         axes.hlines(range(len(scores)), scores["low"], scores["high"])
         axes.plot(scores["score"], range(len(scores)), "o")
-        axes.set_xlabel({"bleu": "BLEU", "chrf": "chrF"}.get(metric, f"{metric} (%)"))
+        axes.set_xlabel({"bleu": "BLEU", "chrf": "chrF", "f1": "F1"}.get(metric, f"{metric} (%)"))
     return figure

@@ -1,7 +1,8 @@
-"""A run's folder as pandas data frames."""
+"""Opens a run's folder as pandas data frames."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,14 +18,16 @@ from specfed_mpi.records.folder import is_finished, member_folder, shard_folders
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.manifest import Manifest, checked, read_manifest
 from specfed_mpi.records.schema import TABLES
+from specfed_mpi.report import reasoning
 
 Result = TypeVar("Result")
+Row = dict[str, Any]  # of generations.jsonl
 _LABEL_LENGTH = 40
 _GENERATION_COLUMNS = ["index", "sample", "prompt", "text", "token_ids", "finish_reason"]
 
 
 def _settled(read: Callable[[], Result]) -> Result:
-    """A job that finishes removes its parts under a reader, once."""
+    """Tries twice, because a job that finishes removes the parts that are being read."""
     try:
         return read()
     except FileNotFoundError:
@@ -33,13 +36,14 @@ def _settled(read: Callable[[], Result]) -> Result:
 
 @dataclass(eq=False)
 class Run:
-    """Each table is read when first used."""
+    """One run's settings, rows and tables. Each table is read when it is first used."""
 
     folder: Path
     manifest: Manifest
     label: str
     is_member: bool = False
-    has_company: bool = False  # of other runs that are not its members
+    has_company: bool = False  # The report also holds runs that are not its members.
+    _selected_rows: list[Row] | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -55,19 +59,62 @@ class Run:
         except ValueError:
             raise InputError(f"{self.folder / summaries.FILE_NAME} is damaged.") from None
 
+    def rows(self) -> Iterator[Row]:
+        if self._selected_rows is None:
+            return read_generations(self.folder)
+        return iter(self._selected_rows)
+
+    def with_rows(self, rows: list[Row]) -> "Run":
+        """Returns this run with only these rows. Its summary and metrics stay whole."""
+        part = copy(self)
+        part._selected_rows = rows
+        return part
+
+    def weights_of(self, row: Row) -> list[float]:
+        return list(row.get("weights") or self.manifest["settings"]["weights"])
+
+    @cached_property
+    def records_weights(self) -> bool:
+        """A row records its weights where they are not simply those of --weights."""
+        return any("weights" in row for row in read_generations(self.folder))
+
+    @cached_property
+    def template_opens_reasoning(self) -> bool:
+        return reasoning.template_opens_reasoning(read_generations(self.folder))
+
     @property
-    def member_labels(self) -> dict[int, str]:
-        """By worker. A run with one worker, or of one member, has none."""
+    def is_member_folder(self) -> bool:
+        """Says whether --with-members made this run, even if it was opened on its own."""
+        folder, weights = self.folder.resolve(), self.settings["weights"]
+        return 1 in weights and folder == member_folder(folder.parent, weights.index(1) + 1)
+
+    @property
+    def has_true_times(self) -> bool:
+        """A member runs after the ensemble, and is too fast if that left its prompts cached."""
+        is_cold = all(attempt.get("cold_cache") for attempt in self.manifest["attempts"])
+        return is_cold or not self.is_member_folder
+
+    @property
+    def worker_names(self) -> list[str]:
         names = [Path(worker["name"]).name for worker in self.manifest["workers"]]
         if len(set(names)) < len(names):
-            names = [f"{name} (rank {rank})" for rank, name in enumerate(names, 1)]
-        prefix = f"{self.label}: " * self.has_company
-        is_alone = self.is_member or len(names) == 1
-        return {} if is_alone else {worker: prefix + name for worker, name in enumerate(names)}
+            return [f"{name} (worker {number})" for number, name in enumerate(names, 1)]
+        return names
+
+    @property
+    def label_prefix(self) -> str:
+        return f"{self.label}: " * self.has_company
+
+    @property
+    def member_labels(self) -> dict[int, str]:
+        """Gives a label for each worker. A run with one worker, or of one member, has none."""
+        if self.is_member or len(self.worker_names) == 1 or self.is_member_folder:
+            return {}
+        return {worker: self.label_prefix + name for worker, name in enumerate(self.worker_names)}
 
     @property
     def members(self) -> list["Run"]:
-        """The runs that --with-members has made."""
+        """Opens the runs that --with-members has made."""
         found = (
             (member_folder(self.folder, w + 1), name) for w, name in self.member_labels.items()
         )
@@ -79,7 +126,7 @@ class Run:
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """Each sample's, by the default metrics."""
+        """Scores each sample by the default metrics."""
         from specfed_mpi.report.grading import sample_scores
 
         return sample_scores(self)
@@ -123,7 +170,7 @@ class Run:
 
     @cached_property
     def generations(self) -> pd.DataFrame:
-        rows = list(read_generations(self.folder))
+        rows = list(self.rows())
         return pd.DataFrame(rows, columns=None if rows else _GENERATION_COLUMNS)
 
 
@@ -148,7 +195,7 @@ def load_run(path: str | Path) -> Run:
 
 
 def shown_setting(run: Run, name: str) -> str:
-    """A setting's value as short text; empty if it is off."""
+    """Returns a setting's value as short text, which is empty if the setting is off."""
     value = run.settings[name]
     values = value if isinstance(value, list) else [] if value in (None, {}) else [value]
     if name in ("workers", "draft", "prompts", "references", "protocol"):
@@ -160,7 +207,7 @@ def shown_setting(run: Run, name: str) -> str:
 
 
 def differing_settings(runs: list[Run]) -> list[str]:
-    """The most telling first."""
+    """Names the settings in which the runs differ, with the most telling first."""
     names = dict.fromkeys(["protocol", "uplink_k", "workers", "temperature", *runs[0].settings])
     return [n for n in names if n != "out" and len({shown_setting(run, n) for run in runs}) > 1]
 
@@ -174,7 +221,7 @@ def _label(run: Run, names: list[str]) -> str:
 
 
 def load_runs(paths: Iterable[str | Path]) -> list[Run]:
-    """Opens several runs, labelled by the settings in which they differ. Members follow theirs."""
+    """Opens several runs, labelled by the settings that differ, each followed by its members."""
     runs = [load_run(path) for path in paths]
     names = differing_settings(runs)
     # While labels are long, drop the settings that the others make unnecessary.

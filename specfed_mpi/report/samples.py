@@ -2,58 +2,91 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from specfed_mpi.records.generations import read_generations
-from specfed_mpi.report.grading import MATCHES, answer_of
-from specfed_mpi.report.runs import Run
+import pandas as pd
+
+from specfed_mpi.report.grading import MATCHERS, Answer, answer_of
+from specfed_mpi.report.runs import Row, Run
+from specfed_mpi.report.shares import drivers
 
 _PROMPTS = 6
-Row = dict[str, Any]
+_POSITION_COLUMNS = ["index", "sample", "text_end", "from_draft", "source", "agrees"]
 
 
-def _pieces(row: Row, positions: Any) -> list[tuple[str, str]]:
-    """The text, cut up by how each token came about."""
-    own = positions[(positions["index"] == row["index"]) & (positions["sample"] == row["sample"])]
-    pieces, start = [], 0
-    for end, accepted, source in zip(
-        own["text_end"], own["from_draft"], own["source"], strict=True
-    ):
-        kind = "drafted" if accepted else "corrected" if source else ""
-        pieces.append((kind, row["text"][start:end]))
-        start = end
-    return [*pieces, ("", row["text"][start:])]
+class Piece(NamedTuple):
+    """A stretch of an answer whose tokens all came about in the same way."""
+
+    text: str
+    drafting: str = ""  # "drafted", "corrected", or empty if nothing was drafted
+    driver: str | None = None  # the name of the worker that drove it
 
 
-def _cards(run: Run, row: Row, positions: Any, metric: str | None) -> Iterator[Row]:
-    members = run.member_labels if "choices" in row else {}
-    for worker, label in [(None, run.label), *members.items()]:
-        answer = answer_of(row, worker)
-        pieces = _pieces(row, positions) if worker is None else [("", answer.text)]
-        card = {
-            "label": label,
-            "pieces": pieces,
-            "error": row.get("error"),
-            "is_cut": answer.is_cut,
-        }
-        if metric in MATCHES and answer.references and not run.settings["score"]:
-            card["is_right"] = answer.is_right(metric)
-            if metric == "number":
-                card["answer"] = "none" if (own := answer.extracted(metric)) is None else str(own)
-        yield card | {"logprob": row.get("logprob") if worker is None else None}
+def _pieces(run: Run, row: Row, positions: pd.DataFrame) -> list[Piece]:
+    tokens = positions[(positions["index"] == row["index"]) & (positions["sample"] == 0)]
+    workers = drivers(tokens.filter(like="agrees").to_numpy(), run.weights_of(row))
+    names = dict(enumerate(run.worker_names)) if run.member_labels else {}
+    pieces: list[Piece] = []
+    start = 0
+    for token, worker in zip(tokens.itertuples(), workers, strict=True):
+        drafting = "drafted" if token.from_draft else "corrected" if token.source else ""
+        text, start = row["text"][start : token.text_end], token.text_end
+        if pieces and (pieces[-1].drafting, pieces[-1].driver) == (drafting, names.get(worker)):
+            text = pieces.pop().text + text
+        if text:
+            pieces.append(Piece(text, drafting, names.get(worker)))
+    return [*pieces, Piece(row["text"][start:])]
+
+
+def _provenance(run: Run, row: Row) -> list[str]:
+    """Names the workers that had a weight in a row's answer, and the passages that they read."""
+    if "weights" not in row and "sources" not in row:
+        return []
+    weights, lines = run.weights_of(row), []
+    for worker in sorted(range(len(weights)), key=lambda worker: -weights[worker]):
+        names = [str(one["name"]) for one in row.get("sources", []) if one["worker"] == worker]
+        if weights[worker]:
+            passages = f", read {', '.join(names)}" if names else ""
+            lines.append(f"{run.worker_names[worker]}: weight {weights[worker]:.2f}{passages}")
+    return lines + ["No worker's passage helped."] * bool(row.get("unsupported"))
+
+
+def _grade(answer: Answer, metric: str | None) -> dict[str, Any]:
+    if metric not in MATCHERS or not answer.references:
+        return {}
+    grade: dict[str, Any] = {"is_right": answer.is_right(metric)}
+    if metric == "number":
+        grade["answer"] = "none" if (number := answer.extracted(metric)) is None else str(number)
+    return grade
+
+
+def _cards(run: Run, row: Row, positions: pd.DataFrame, metric: str | None) -> Iterator[Row]:
+    """A run of choices holds each member's answer in the ensemble's row."""
+    answer, metric = answer_of(run, row), None if run.settings["score"] else metric
+    yield _grade(answer, metric) | {
+        "label": run.label,
+        "pieces": _pieces(run, row, positions),
+        "provenance": _provenance(run, row),
+        "error": row.get("error"),
+        "is_cut": answer.is_cut,
+        "logprob": row.get("logprob"),
+    }
+    for worker, label in run.member_labels.items() if "choices" in row else ():
+        answer = answer_of(run, row, worker)
+        yield _grade(answer, metric) | {"label": label, "pieces": [Piece(answer.text)]}
 
 
 def side_by_side(runs: list[Run], metric: str | None) -> list[Row]:
-    """Each prompt, with a card for each run's first sample."""
+    """Returns each of the first prompts, with a card for each run's first sample."""
     groups: dict[tuple[int, str], Row] = {}
     for run in runs:
-        firsts = (row for row in read_generations(run.folder) if not row["sample"])
-        positions = run.table("positions", ["index", "sample", "text_end", "from_draft", "source"])
-        for row in islice(firsts, _PROMPTS):
+        positions = run.table("positions", _POSITION_COLUMNS)
+        for row in islice((row for row in run.rows() if not row["sample"]), _PROMPTS):
             if not isinstance(prompt := row["prompt"], str):
                 prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
-            reference = None if run.settings["score"] else row.get("reference")
-            group: Row = {"prompt": prompt, "reference": reference, "cards": []}
+            given = [] if run.settings["score"] else row.get("reference") or []
+            references = [given] if isinstance(given, str) else given
+            group: Row = {"prompt": prompt, "references": references, "cards": []}
             cards = groups.setdefault((row["index"], prompt), group)["cards"]
             cards += _cards(run, row, positions, metric)
     return list(groups.values())

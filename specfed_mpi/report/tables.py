@@ -1,4 +1,4 @@
-"""The report's tables, as data frames."""
+"""The tables of what runs cost, and of their settings and audits, as data frames."""
 
 from typing import Any
 
@@ -27,18 +27,18 @@ def bytes_per_position(run: Run) -> float:
 
 
 def dense_bytes(run: Run) -> int:
-    """Per position and worker, in float32, with ε and the size."""
+    """Returns the size of one worker's whole distribution in float32, with its header."""
     return 4 * int(run.manifest["vocabulary_size"]) + 8
 
 
 def tokens_per_round(run: Run) -> Any:
-    """Per sequence, in each round that added tokens; a scouts' round usually adds none."""
+    """Returns the tokens that a sequence gained, for each round that added any."""
     rounds = run.rounds[run.rounds["committed_tokens"] > 0]
     return rounds["committed_tokens"] / rounds["batch_size"]
 
 
 def settings_table(runs: list[Run]) -> pd.DataFrame:
-    """Every setting in which the runs differ."""
+    """Gives every setting in which the runs differ."""
     runs = [run for run in runs if not run.is_member]
     names = differing_settings(runs)
     rows = [{name: shown_setting(run, name) or None for name in names} for run in runs]
@@ -46,6 +46,7 @@ def settings_table(runs: list[Run]) -> pd.DataFrame:
 
 
 def speed_table(runs: list[Run]) -> pd.DataFrame:
+    """Gives each run's counts, speed and traffic. Times that a warm cache flatters are NaN."""
     rows = {}
     for run in runs:
         summary, committed = run.summary, run.rounds["committed_tokens"].sum()
@@ -66,6 +67,8 @@ def speed_table(runs: list[Run]) -> pd.DataFrame:
             "times fewer than dense": _ratio(dense_bytes(run), bytes_per_position(run)),
             "bias bound": summary.get("bias_bound", 0.0),
         }
+        if not run.has_true_times:
+            rows[run.label] |= dict.fromkeys(["tokens/s", "first token (median s)"], np.nan)
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
@@ -75,14 +78,14 @@ def stage_seconds(run: Run) -> dict[str, float]:
 
 
 def worker_table(runs: list[Run]) -> pd.DataFrame:
-    """Who the others waited for: each round's wait counts against its slowest worker."""
+    """Shows whom the others waited for: a round's wait counts against its slowest worker."""
     rows = []
     for run in runs:
         compute = run.rounds.filter(like="compute_seconds").to_numpy()
         waits, slowest = run.rounds["wait_seconds"].to_numpy(), compute.argmax(1)
         hosts = run.manifest["attempts"][-1]["hosts"]
         for worker, model in enumerate(run.manifest["workers"]):
-            if run.is_member and not run.settings["weights"][worker]:
+            if run.is_member_folder and not run.settings["weights"][worker]:
                 continue
             rows.append(
                 {
@@ -90,7 +93,7 @@ def worker_table(runs: list[Run]) -> pd.DataFrame:
                     "rank": worker + 1,
                     "host": hosts[worker + 1],
                     "model": model["name"],
-                    "compute (s)": compute[:, worker].sum(),
+                    "compute (s)": compute[:, worker].sum() if run.has_true_times else np.nan,
                     "share of the wait as slowest": _ratio(
                         waits[slowest == worker].sum(), waits.sum()
                     ),
@@ -100,24 +103,8 @@ def worker_table(runs: list[Run]) -> pd.DataFrame:
     return pd.DataFrame(rows).set_index("run")
 
 
-def agreement_table(runs: list[Run]) -> pd.DataFrame:
-    """How often each worker's own choice, under the same noise, was the ensemble's token."""
-    rows = {}
-    for run in runs:
-        for worker, label in run.member_labels.items():
-            codes = run.table("positions", ["agrees"])[f"agrees_{worker + 1}"]
-            if (known := codes[codes >= 0]).size:
-                weight = run.settings["weights"][worker]
-                rows[label] = {
-                    "weight": weight,
-                    "% of tokens": 100 * known.mean(),
-                    "tokens": known.size,
-                }
-    return pd.DataFrame.from_dict(rows, orient="index")
-
-
 def audit_table(runs: list[Run]) -> pd.DataFrame:
-    """A row for each audited run, K and reconstruction: means over its generated positions."""
+    """Gives means over the generated positions, for each audited run, K and reconstruction."""
     rows = [
         {"run": run.label, "temperature": run.settings["temperature"], **case}
         | {"positions": run.summary["audited_positions"]}

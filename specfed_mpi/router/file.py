@@ -63,15 +63,26 @@ def _models(workers: list[str]) -> list[str]:
     return [os.path.normpath(os.path.expanduser(name.partition("@")[0])) for name in workers]
 
 
-def read_router(path: str | Path, workers: list[str]) -> Router:
-    """Reads a router's file, and refuses one that is damaged or was fitted for other workers."""
+def _content(path: str | Path) -> dict[str, Any] | None:
+    """Returns None for a file that does not call itself a router."""
     try:
         content = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read the router {path}: {error.strerror}.") from None
     except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict) or content.get("format") != _FORMAT:
+        return None
+    return content if isinstance(content, dict) and content.get("format") == _FORMAT else None
+
+
+def check_destination(path: Path) -> None:
+    """A router may replace an earlier router or an empty file, and nothing else."""
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or _content(path))):
+        raise InputError(f"{path} exists, and is not a router's file. Choose another --out.")
+
+
+def read_router(path: str | Path, workers: list[str]) -> Router:
+    """Reads a router's file, and refuses one that is damaged or was fitted for other workers."""
+    if not (content := _content(path)):
         raise InputError(
             f"{path} is not a router's file. Make one with python -m specfed_mpi.router."
         )

@@ -2,6 +2,7 @@
 # One GPU per worker. Rank 0 shares one for the draft, and needs none without a draft:
 #   sbatch -A ACCOUNT -p PARTITION jobs/gpu.sbatch [flags of the run]
 # For N nodes of G workers, add --nodes=N --gpus-per-node=G --ntasks=N*G+1 before the script's name.
+# The job runs offline, so first run `python -m specfed_mpi.download` with the same flags.
 #SBATCH --job-name=specfed
 #SBATCH --ntasks=3
 #SBATCH --nodes=1

@@ -1,4 +1,4 @@
-"""Writes a tiny model as a GGUF file, with the tensor layout that llama.cpp's converter uses."""
+"""Writes a tiny model as a GGUF file, with the tensor layout that llama.cpp expects."""
 
 import json
 
@@ -24,6 +24,8 @@ def _stored_weights(model, architecture):
             weight = weight.unflatten(0, (heads[layer], 2, -1)).transpose(1, 2).flatten(0, 2)
         if architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
             weight = weight + 1
+        if architecture == "gpt2" and layer.startswith("c_"):  # GPT-2's matrices are transposed.
+            weight = weight.t().contiguous()
         if architecture == "lfm2" and name.endswith("conv.conv.weight"):
             weight = weight[:, 0]
         if name.endswith("experts.gate_up_proj"):

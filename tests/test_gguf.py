@@ -105,8 +105,9 @@ CASES = {
         | {"rope.dimension_count": 32, "rope.dimension_count_swa": 16}
         | {"attention.shared_kv_layers": 2, "embedding_length_per_layer_input": 8}
         | {"final_logit_softcapping": 5.0},
-        {"rope_freqs.weight": [1.0] * 4 + [1e30] * 12},
+        {"rope_freqs.weight": [1.0] * 4 + [1e30] * 12, "blk.3.attn_k_norm.weight": [2.0] * 32},
     ),
+    "learned positions": ("gpt2", {"n_inner": 56}, {"feed_forward_length": 56}, {}),
     "the base of the frequencies": (
         "starcoder2",
         rope(rope_theta=300.0) | {"norm_epsilon": 0.01},
@@ -156,6 +157,7 @@ def test_llama_3_has_a_divisor_for_each_frequency(tmp_path, mode, route):
         ({"rope.dimension_count": 6, "attention.key_length": 12}, {}, "rope.dimension_count = 6"),
         (YARN | {"rope.scaling.yarn_log_multiplier": 0.5}, {}, "yarn_log_multiplier = 0.5"),
         (YARN, {"rope_freqs.weight": [2.0] * 6}, "rope_freqs.weight beside yarn"),
+        ({"feed_forward_length": 8}, {}, "down_proj.weight in the shape [48, "),
         ({}, {"blk.1.attn_q_norm.weight": [2.0] * 12}, "the tensor blk.1.attn_q_norm.weight"),
     ],
 )

@@ -27,9 +27,11 @@ _ATTRIBUTES = {
     "attention.layer_norm_rms_epsilon": _EPSILONS,
     "attention.shared_kv_layers": ("num_kv_shared_layers",),
     "attn_logit_softcapping": ("attn_logit_softcapping",),
+    "context_length": ("n_positions",),
     "embedding_length_per_layer_input": ("hidden_size_per_layer_input",),
     "expert_feed_forward_length": ("moe_intermediate_size",),
     "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
+    "feed_forward_length": ("n_inner",),
     "final_logit_softcapping": ("final_logit_softcapping",),
 }
 # These keys leave the logits alone, or only repeat a shape that is checked as the weights are read.
@@ -264,6 +266,12 @@ def refuse_unread_tensors(name: str, path: Path, model: Any, unexpected: Iterabl
             file.architecture, gguf_tensors.TensorProcessor
         )
         unexpected = {*file.tensor_names} - {*names_of_weights(model, processor())}
+    # A layer that reads an earlier layer's cache never uses its key and value weights.
+    depth, sharing = file.get("block_count"), file.get("attention.shared_kv_layers", 0)
+    unused = (
+        f"blk.{layer}.attn_{part}" for layer in range(depth - sharing, depth) for part in "kv"
+    )
+    harmless = (*_ROPE_TENSORS, *_NOT_TEXT_TENSORS, *unused)
     for tensor in sorted(unexpected):
-        if tensor not in _ROPE_TENSORS and not tensor.startswith(_NOT_TEXT_TENSORS):
+        if not tensor.startswith(harmless):
             file.refuse_tensor(tensor)

@@ -78,12 +78,19 @@ def read_model(
                 use_safetensors=None if base.gguf else not checkpoint.is_pickled,
                 trust_remote_code=False,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # They are refused below, by name.
                 **options,
             )
         unexpected = report["unexpected_keys"]
         if base.gguf:
             gguf_config.refuse_unread_tensors(card.name, base.folder / base.gguf, model, unexpected)
         quantised.refuse_unread_scales(card.name, model, unexpected)
+        if mismatched := sorted(report["mismatched_keys"]):
+            key, stored, expected = mismatched[0]
+            raise InputError(
+                f"{card.name} has {key} in the shape {list(stored)}, and its configuration needs "
+                f"{list(expected)}."
+            )
         if missing := sorted(report["missing_keys"]):  # transformers fills these at random.
             raise InputError(
                 f"The checkpoint of {card.name} lacks {missing[0]} ({len(missing)} "

@@ -92,15 +92,17 @@ class Reader:
     def corrected(self, context):
         recent, spelled = (self.prompt + context)[-12:], spellings(self.name)
         data = b"".join(spelled[token] for token in recent)
-        own = own_tokens(self.name, text := data.decode(errors="ignore"))
+        usual = own_tokens(self.name, text := data.decode(errors="ignore"))
         if (first := data.find(text.encode())) < 0:
             return context
-        own_starts = list(first + np.cumsum([0, *(len(spelled[token]) for token in own)])[:-1])
+        usual_starts = list(first + np.cumsum([0, *(len(spelled[token]) for token in usual)])[:-1])
         starts = np.cumsum([0, *(len(spelled[token]) for token in recent)])
         free = range(len(recent) - min(len(context), 8), len(recent))
-        if len(shared := [n for n in free if starts[n] in own_starts]) < 2:
+        if len(shared := [n for n in free if starts[n] in usual_starts]) < 2:
             return context
-        middle = own[own_starts.index(starts[shared[0]]) : own_starts.index(starts[shared[-1]])]
+        middle = usual[
+            usual_starts.index(starts[shared[0]]) : usual_starts.index(starts[shared[-1]])
+        ]
         if set(middle) & set(self.ends):
             return context
         return context[: shared[0] - len(recent)] + middle + recent[shared[-1] :]

@@ -87,7 +87,7 @@ class PromptEncoder:
         # Earlier messages have more tokens where a tokenizer reads control tokens in them as text.
         shift = len(tokens) - len(plain["input_ids"])
         if not inside or tokens[inside[0] + shift :] != plain["input_ids"][inside[0] :]:
-            raise InputError(f"The text has no tokens of its own for {self.card.name}.")
+            raise InputError(f"The tokenizer of {self.card.name} gives the text no tokens.")
         return tokens, range(inside[0] + shift, inside[-1] + shift + 1)
 
     def _place_of(self, conversation: Conversation, text: str, rendered: str) -> tuple[int, int]:

@@ -51,7 +51,7 @@ if __name__ == "__main__":
     ]:
         pretend_gpu(capability)
         pages, layer = FusedPages(2, torch.device("cpu"), 64), Layer(0, *shape, 0.1, **options)
-        pages.begin(Batch([0] * rows, [0], [(0, rows, 0)], [[0, 1]]))
+        pages.begin(Batch([0] * rows, [0], [(0, rows, 0)], [[0, 1]]), rows)
         size = layer.query_size + layer.key_heads * (layer.key_width + layer.value_width)
         pages.attend(layer, torch.zeros(rows, size, dtype=dtype))
     hash_on_gpu(torch.arange(152_000), torch.tensor([5]))

@@ -14,13 +14,13 @@ from specfed_mpi.models.gpu import pages
 
 # These wait for the device or copy from the host, which a capture forbids.
 FORBIDDEN = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "lift_fresh")
-KERNELS = ("attend_tile", "join_splits")
+KERNELS = ("store_rows", "copy_slots", "attend_tile", "join_splits")
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, is_capture=True):
         super().__init__()
-        self.calls = []
+        self.calls, self._forbidden = [], FORBIDDEN if is_capture else ()
 
     def call(self, function, arguments, options):
         result = function(*arguments, **options)
@@ -28,7 +28,7 @@ class Tape(TorchDispatchMode):
         return result
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        assert function.overloadpacket.__name__ not in FORBIDDEN, function
+        assert function.overloadpacket.__name__ not in self._forbidden, function
         return self.call(function, arguments, options or {})
 
 

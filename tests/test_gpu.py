@@ -22,7 +22,7 @@ from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.passes import routes
 from specfed_mpi.models.passes.attention import Layer, TorchPages
 from specfed_mpi.models.passes.batch import Batch
-from specfed_mpi.models.passes.runner import Feed
+from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, proved_hash
 from specfed_mpi.protocols.sampling import _outside_nucleus
@@ -53,9 +53,17 @@ def device(request, monkeypatch):
         monkeypatch.setattr(graphs, "GraphCapturer", Replayer)
         monkeypatch.setattr(graphs, "SIZES", (1, 8, 24))
         monkeypatch.setattr(pages, "SPLITS", 2)
+        monkeypatch.setattr(pages, "COPIERS", 2)
         monkeypatch.setattr(pages, "MOST_SPLIT_ROWS", 8)
     monkeypatch.setattr(pages, "LEAST_SPLIT_KEYS", 20)
     return request.param
+
+
+@pytest.fixture
+def unchecked(device, monkeypatch):
+    """Skips the check at loading in the slow interpreter, for tests that compare the logits."""
+    if device == "cpu":
+        monkeypatch.setattr(routes, "first_proved", lambda ways, *_: (next(iter(ways)), (1, 0)))
 
 
 def pretend_gpus(monkeypatch, visible=1, driver=13, capability=(9, 0), build="13.0"):
@@ -119,7 +127,7 @@ def test_logits_equal_uncached_transformers(device, mode, family, tmp_path, monk
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.6), ("float16", 0.08)])
-def test_sixteen_bit_arithmetic_is_close(device, dtype, tolerance, tmp_path):
+def test_sixteen_bit_arithmetic_is_close(device, unchecked, dtype, tolerance, tmp_path):
     if (device, dtype) == ("cpu", "bfloat16"):
         pytest.skip("the interpreter has no bfloat16 products")
     # Three query heads to a key head leave part of each tile unused.
@@ -129,7 +137,7 @@ def test_sixteen_bit_arithmetic_is_close(device, dtype, tolerance, tmp_path):
     exercise(runner, partial(oracle.logits, name), tolerance, rounds=2)
 
 
-def test_graphs_on_equals_graphs_off(zoo, device):
+def test_graphs_on_equals_graphs_off(zoo, device, unchecked):
     options = {"device": device, "dtype": "float32"}
     runners = [load(zoo.draft, mode=mode, **options) for mode in ("fused", "graphs")]
     for runner in runners:
@@ -139,6 +147,27 @@ def test_graphs_on_equals_graphs_off(zoo, device):
         feeds = [Feed(slot, tuple(range(40, 40 + keep + rows)), rows) for slot in (0, 1)]
         off, on = (runner.logits(feeds) for runner in runners)
         torch.testing.assert_close(on, off, atol=2e-5, rtol=0)
+
+
+def test_every_drafted_pass_replays_its_graph(device, unchecked, tmp_path, monkeypatch):
+    """Each round's guesses branch inside a block, so each pass copies a part of one."""
+    name = tiny.save(tmp_path, tiny.build(num_key_value_heads=1))
+    runner, prompt, text = load(name, mode="graphs", device=device), (3, 4, 5), ()
+    begin, passes = pages.FusedPages.begin, []
+
+    def counted(fused, batch, padded_rows=0):
+        passes.append((len(batch.copies), padded_rows > 0))
+        return begin(fused, batch, padded_rows)
+
+    monkeypatch.setattr(pages.FusedPages, "begin", counted)
+    runner.cache.admit(0, prompt)
+    for step in range(4):
+        guesses = [(20 + step, 30), (20 + step, 31), (40,)][: 3 - step % 2]
+        logits = runner.logits([Feed(0, text + guess, 1, len(text)) for guess in guesses])
+        wanted = [oracle.logits(name, [*prompt, *text, *guess])[-1] for guess in guesses]
+        torch.testing.assert_close(logits.cpu(), torch.stack(wanted), atol=2e-4, rtol=0)
+        text += guesses[1]
+    assert passes == [(2, True), (1, True)] * 2
 
 
 @pytest.mark.parametrize(("device", "model_type"), ON_EACH, indirect=["device"])
@@ -192,6 +221,23 @@ def test_plain_attention_takes_no_more_operations_for_a_wider_batch():
     assert operations(128) == operations(2)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba2", "mamba"])
+def test_recurrent_layers_take_no_more_operations_for_a_wider_batch(model_type, tmp_path):
+    model, _ = loaded(architectures.save(model_type, tmp_path), "plain", dtype="float32")
+
+    def operations(sequences):
+        """Counts them for prompts of uneven lengths, and then for a round with guesses."""
+        runner = Runner(model.route.build(sequences, 4096), sequences, 4096, 4096, 2**20)
+        for slot in range(sequences):
+            runner.cache.admit(slot, [3 + slot] * (8 - slot // 2 % 4))
+        for tokens in ((), (7, 8, 9)):
+            with Tape(is_capture=False) as tape:
+                runner.logits([Feed(slot, tokens, len(tokens) or 1) for slot in range(sequences)])
+            yield len(tape.calls)
+
+    assert list(operations(128)) == list(operations(2))
+
+
 @pytest.mark.parametrize("sharpness", [0.1, 4.0])
 @pytest.mark.parametrize("mass", [0.3, 0.9])
 def test_a_nucleus_among_the_best_few_is_the_sorted_one(sharpness, mass):
@@ -239,4 +285,4 @@ def test_kernels_compile_for_real_gpus(tmp_path):
     command = [sys.executable, os.path.join(os.path.dirname(__file__), "compile_kernels.py")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("STACK:0") == 12
+    assert result.stdout.count("STACK:0") == 26

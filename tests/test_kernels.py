@@ -71,8 +71,8 @@ def test_twelve_bits_lose_nothing(rows, groups, columns):
     ).all()
     together = matrix(inputs.numpy())
     assert (np.abs(together - (inputs.double() @ weight.double().T).numpy()) <= 1e-4 * sizes).all()
-    for row, own in zip(inputs.numpy(), together, strict=True):
-        np.testing.assert_array_equal(matrix(row[None])[0], own)
+    for row, product in zip(inputs.numpy(), together, strict=True):
+        np.testing.assert_array_equal(matrix(row[None])[0], product)
 
 
 @pytest.mark.parametrize("kind", ["pruned", "subnormal", "tiny"])

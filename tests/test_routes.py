@@ -8,14 +8,15 @@ import oracle
 import pytest
 import tiny
 import torch
-from runners import exercise, load, loaded, runner_of
+from runners import exercise, load, loaded, only_route, runner_of
 from transformers import AutoModelForImageTextToText, masking_utils
 
-from specfed_mpi.errors import InputError
+from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.models.cpu import elementwise, matmul
 from specfed_mpi.models.cpu.pages import CpuPages
 from specfed_mpi.models.passes import flat, recurrent, routes
 from specfed_mpi.models.passes.batch import Batch
+from specfed_mpi.models.passes.forward import Transformer
 
 # A type for each kind of layer, and the route that it must take.
 SAMPLE = {
@@ -94,6 +95,20 @@ def crossed_sequences(monkeypatch):
     wrap(monkeypatch, CpuPages, "begin", change)
 
 
+def only_the_first_block(monkeypatch):
+    """The block table is wrong from its second column on, which no text within a block shows."""
+
+    def change(begin):
+        def faulty(pages, batch):
+            inputs = begin(pages, batch)
+            pages._places = pages._places[0], batch.table[:, [0] * batch.table.shape[1]].copy()
+            return inputs
+
+        return faulty
+
+    wrap(monkeypatch, CpuPages, "begin", change)
+
+
 def state_changed_in_place(monkeypatch):
     """The fault that only a rollback shows."""
 
@@ -140,6 +155,8 @@ def pattern_beyond_the_probe(monkeypatch):
         (lost_branch_copy, "llama", "auto", "short", "plain"),
         (crossed_sequences, "olmo3", "auto", "paged", "plain"),
         (crossed_sequences, "olmo3", "int8", "paged", "plain"),
+        (only_the_first_block, "llama", "auto", "short", "plain"),
+        (only_the_first_block, "llama", "int8", "short", "plain"),
         (state_changed_in_place, "qwen3_5_text", "auto", "paged", "plain"),
         (unknown_mixer, "lfm2", "auto", "paged", "own cache"),
         (unknown_mixer, "jamba", "auto", "paged", "stepwise"),
@@ -164,6 +181,45 @@ def test_a_fault_in_every_route_is_a_refusal(zoo, monkeypatch):
     monkeypatch.setattr(routes.OwnCacheForward, "__call__", lambda *_: 1 / 0)
     with pytest.raises(InputError, match="Even with no cache"):
         loaded(zoo.draft)
+
+
+def fail_on_a_gpu():
+    raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB")
+
+
+def fail_in_a_library():
+    try:
+        fail_on_a_gpu()
+    except RuntimeError as error:
+        raise ValueError("the layer failed") from error
+
+
+@pytest.mark.parametrize("where", [(CpuPages, "begin"), (Transformer, "__call__")])
+@pytest.mark.parametrize("fail", [fail_on_a_gpu, fail_in_a_library, lambda: torch.empty(2**60)])
+def test_running_out_of_memory_is_reported_as_that(zoo, where, fail, monkeypatch):
+    monkeypatch.setattr(*where, lambda *_, **__: fail())
+    with pytest.raises(JobEnd, match="ran out of memory on cpu"):
+        loaded(zoo.draft)
+
+
+@pytest.mark.parametrize("route", ["plain", "padded"])
+def test_scores_beyond_float16_do_not_overflow(route, tmp_path, monkeypatch):
+    """As in pythia-160m, queries and keys have a large constant part, which softmax ignores."""
+    model = tiny.build("gpt_neox")
+    for layer in model.gpt_neox.layers:
+        projection = layer.attention.query_key_value
+        projection.weight.data.view(4, 3, 12, -1)[:, :2, -1] = 0
+        projection.bias.data.view(4, 3, 12)[:, :2, -1] = 300
+    name = tiny.save(tmp_path, model, dtype=torch.float16)
+    model.set_attn_implementation("eager")
+    assert model(torch.tensor([[5, 6]])).logits.isnan().all()
+    only_route(monkeypatch, route)
+    exercise(load(name, dtype="float16"), partial(oracle.logits, name), tolerance=0.08, rounds=2)
+
+
+def test_a_context_shorter_than_the_probe(tmp_path):
+    name = tiny.save(tmp_path, tiny.build("gpt2", max_position_embeddings=16))
+    assert loaded(name)[0].route.name == "paged"
 
 
 def test_a_job_says_that_it_stepped_down(world, zoo, monkeypatch):

@@ -121,7 +121,7 @@ def test_a_16_bit_cache_rounds_only_keys_and_values():
     pages = CpuPages(40, rounds=True)
 
     def forward(batch):
-        tokens, _, wanted = pages.begin(batch)
+        tokens, _, wanted, _ = pages.begin(batch)
         return pages.attend(layer, table[tokens])[wanted].flatten(1).repeat(1, 2)
 
     def reference(tokens):

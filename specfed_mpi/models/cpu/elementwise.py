@@ -10,7 +10,7 @@ _f = np.float32
 
 @helper
 def exp(x: np.float32) -> np.float32:
-    """e^x within 2 ulp for x in [-87, 87], where it is clamped. libm's does not vectorise."""
+    """Returns e^x within 2 ulp, with x clamped to [-87, 87]. libm's exp does not vectorise."""
     x = _f(-87) if x < _f(-87) else x  # this form keeps NaN
     x = _f(87) if x > _f(87) else x
     power = np.rint(x * _f(1.442695041))

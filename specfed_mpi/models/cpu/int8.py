@@ -52,7 +52,7 @@ _SIGNS = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(BLOCK)] for
 
 class _Quantiser(Emitter):
     def levels(self, source: Any) -> tuple[Any, Any]:
-        """A block's scale, which is NaN if any value is, and its levels from -127 to 127."""
+        """Returns a block's scale, which is NaN if any value is, and its levels in [-127, 127]."""
         build, values = self.builder, self.load(source, _BLOCK_FLOATS)
         for gap in (1 << bit for bit in range(BLOCK.bit_length() - 1)):
             signs = _BLOCK_FLOATS([-1.0 if lane & gap else 1.0 for lane in range(BLOCK)])
@@ -87,7 +87,7 @@ class _Quantiser(Emitter):
 def _block_intrinsic(emit: Any) -> Any:
     @intrinsic  # type: ignore[untyped-decorator]
     def quantise(typing_context: Any, source: Any, target: Any) -> Any:
-        """Each is (array, offset)."""
+        """Quantises one block. The source and the target are each (array, offset)."""
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             places = zip(signature.args, values, strict=True)
@@ -104,7 +104,7 @@ _quantise_weights, _quantise_inputs = map(_block_intrinsic, (_Quantiser.weights,
 
 @kernel(parallel=True)
 def pack(weight: NDArray[np.float32], panels: NDArray[np.int32]) -> None:
-    """weight [columns, width] -> panels [columns / PANEL, blocks * PANEL_ROWS, PANEL]"""
+    """Packs weight [columns, width] into panels [columns / PANEL, blocks * PANEL_ROWS, PANEL]."""
     width = weight.shape[1]
     for number in parallel_range(len(panels)):
         panel = np.int64(number)
@@ -116,7 +116,7 @@ def pack(weight: NDArray[np.float32], panels: NDArray[np.int32]) -> None:
 
 
 def unpack_rows(words: torch.Tensor) -> torch.Tensor:
-    """Columns of panels [rows, blocks * PANEL_ROWS] -> the weights that they stand for."""
+    """Turns columns of panels, as words [rows, blocks * PANEL_ROWS], back into weights."""
     blocks = words.unflatten(1, (-1, PANEL_ROWS))
     levels = blocks[..., 1:].view(torch.uint8).float() - 128
     turned_back = torch.matmul(levels, _SIGNS)  # exact, in any order
@@ -125,7 +125,7 @@ def unpack_rows(words: torch.Tensor) -> torch.Tensor:
 
 @kernel()
 def lay_out(rows: NDArray[np.float32], target: NDArray[np.float32]) -> None:
-    """One tile's inputs [rows, width] -> [blocks, TILE_ROWS, INPUT_WORDS]"""
+    """Quantises one tile's inputs [rows, width] into target [blocks, TILE_ROWS, INPUT_WORDS]."""
     width = rows.shape[1]
     for row in range(len(rows)):
         for block in range(width // BLOCK):
@@ -134,7 +134,7 @@ def lay_out(rows: NDArray[np.float32], target: NDArray[np.float32]) -> None:
 
 
 class Int8Tile(Tile):
-    """A step is a block."""
+    """Each step multiplies one block of inputs."""
 
     def _parts(self, words: Any) -> list[Any]:
         if _HAS_DOT:
@@ -165,19 +165,19 @@ class Int8Tile(Tile):
             self.at(self.left, index, TILE_ROWS * INPUT_WORDS, row * INPUT_WORDS)
             for row in range(len(sums))
         ]
-        for inputs, own in zip(rows, counts, strict=True):
-            for count in own:
+        for inputs, row_counts in zip(rows, counts, strict=True):
+            for count in row_counts:
                 build.store(self.splat(self.load(self.at(inputs, 1), WORD)), count)
         with cgutils.for_range(build, INDEX(_STEPS)) as loop:
             words = self.panel_row(build.add(first, build.add(loop.index, INDEX(1))))
             for part, weights in enumerate(zip(*map(self._parts, words), strict=True)):
-                for inputs, own in zip(rows, counts, strict=True):
+                for inputs, row_counts in zip(rows, counts, strict=True):
                     word = self.load(self.at(inputs, loop.index, _WORDS_PER_STEP, 2 + part), WORD)
-                    for count, weight in zip(own, weights, strict=True):
+                    for count, weight in zip(row_counts, weights, strict=True):
                         build.store(self._dot(build.load(count), weight, self.splat(word)), count)
         scales = self.panel_row(first, FLOATS)
-        for inputs, own, totals in zip(rows, counts, sums, strict=True):
+        for inputs, row_counts, totals in zip(rows, counts, sums, strict=True):
             input_scale = self.splat(self.load(inputs, FLOAT))
-            for count, scale, total in zip(own, scales, totals, strict=True):
+            for count, scale, total in zip(row_counts, scales, totals, strict=True):
                 params = build.sitofp(build.load(count), FLOATS), build.fmul(scale, input_scale)
                 build.store(self.multiply_add(*params, build.load(total)), total)

@@ -27,7 +27,7 @@ _LEAD = 1024  # words by which a lone tile prefetches ahead of itself
 
 
 def aligned_empty(*shape: int, dtype: Any = np.float32) -> NDArray[Any]:
-    """Untouched memory that starts on a cache line, so that no vector load straddles two."""
+    """Returns untouched memory that starts on a cache line, so no vector load straddles two."""
     count = math.prod(shape)
     memory = np.empty(count + 32, dtype)
     start = -memory.ctypes.data % 64 // memory.itemsize
@@ -36,7 +36,7 @@ def aligned_empty(*shape: int, dtype: Any = np.float32) -> NDArray[Any]:
 
 @kernel(parallel=True)
 def _pack(words: NDArray[np.int32], panels: NDArray[np.int32]) -> None:
-    """words [columns, steps] -> panels [columns / PANEL, steps, PANEL]"""
+    """Rearranges words [columns, steps] into panels [columns / PANEL, steps, PANEL]."""
     for panel in parallel_range(len(panels)):
         target = panels[panel]
         for first in range(0, PANEL, 8):  # more streams at once would evict each other
@@ -60,7 +60,7 @@ def _interleave(rows: Floats, target: Floats) -> None:
 
 @cache
 def _multiplier(storage: int) -> Callable[..., None]:
-    """A kernel for each storage, so that only those in use are compiled."""
+    """Makes the kernel for one kind of storage, so that only the kinds in use are compiled."""
     is_int8, is_squeezed = storage == tile.INT8, storage == tile.SQUEEZED
 
     @kernel(parallel=True, variant=storage)
@@ -103,16 +103,16 @@ def _multiplier(storage: int) -> Callable[..., None]:
                 )
                 if is_squeezed:
                     for at in range(stray_starts[column], stray_starts[column + PANEL]):
-                        own, source = stray_entries[at, 0], stray_entries[at, 1]
-                        lack = squeezed.lack_of(panels, own, stray_entries[at, 2])
+                        stray, source = stray_entries[at, 0], stray_entries[at, 1]
+                        lack = squeezed.lack_of(panels, stray, stray_entries[at, 2])
                         for row in range(end - first):
-                            out[first + row, own] += laid[index, source, row] * lack
+                            out[first + row, stray] += laid[index, source, row] * lack
 
     return multiply
 
 
 class Packing:
-    """How one model's matrices are stored, and the memory that they share."""
+    """Decides how one model's matrices are stored, and holds the memory that they share."""
 
     def __init__(
         self, quantise: bool = False, round_inputs: bool = False, squeeze: bool = squeezed.PAYS
@@ -126,7 +126,7 @@ class Packing:
         return tile.BFLOAT16_PAIRS if self._round_inputs else _STORAGE[dtype]
 
     def panels(self, count: int, steps: int) -> NDArray[np.int32]:
-        """Cut from large pieces, since only those get huge pages, which fill and stream faster."""
+        """Cuts panels from a large allocation, since only those get the faster huge pages."""
         size = count * steps * PANEL
         if size > len(self._spare):
             self._spare = aligned_empty(max(size, _PIECE_WORDS))
@@ -135,7 +135,7 @@ class Packing:
 
 
 class PackedMatrix:
-    """`inputs @ cat(weights).T + bias`. Weights keep their own type unless they are quantised."""
+    """Computes `inputs @ cat(weights).T + bias`. Weights keep their type unless quantised."""
 
     def __init__(
         self, weights: list[torch.Tensor], bias: torch.Tensor | None, packing: Packing
@@ -178,7 +178,7 @@ class PackedMatrix:
             _pack(part.to(self.dtype).contiguous().view(torch.int32).numpy(), panels)
 
     def __call__(self, inputs: Floats) -> Floats:
-        """[rows, width] -> [rows, columns]"""
+        """Takes inputs [rows, width], and returns their product [rows, columns]."""
         out = np.empty((len(inputs), len(self.panels) * PANEL), np.float32)
         self._product(inputs, out, accumulate=False)
         return np.ascontiguousarray(out[:, : self.columns])
@@ -200,7 +200,7 @@ class PackedMatrix:
             out[:, : self.columns] += self.bias
 
     def weight_rows(self, ids: NDArray[np.int64]) -> torch.Tensor:
-        """Rows of the weight, so that a tied embedding needs no copy of its own."""
+        """Unpacks rows of the weight, so that a tied embedding needs no copy of its own."""
         words = torch.from_numpy(np.ascontiguousarray(self.panels[ids // PANEL, :, ids % PANEL]))
         if self.storage == tile.INT8:
             rows = int8.unpack_rows(words)

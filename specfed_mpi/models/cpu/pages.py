@@ -23,10 +23,12 @@ from specfed_mpi.models.passes.cache import BLOCK
 # The scaling, the window, the chunk and the soft cap.
 Options = tuple[float, int, int, float]
 
+_FLOAT16_OVERFLOW = 65520  # the least magnitude that float16 rounds to infinity
+
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _as_stored(typing_context: Any, store: Any, value: Any) -> Any:
-    """numba has no float16, so such a store holds their bits."""
+    """Converts a value for the store. numba has no float16, so a uint16 store holds its bits."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if store.dtype == value:
@@ -36,13 +38,28 @@ def _as_stored(typing_context: Any, store: Any, value: Any) -> Any:
     return store.dtype(store, value), generate
 
 
+@helper
+def _is_below(numbers: Floats, limit: np.float32) -> bool:
+    """Tells whether every magnitude is below the limit, which a NaN's is not."""
+    below = np.int32(0)
+    for index in range(len(numbers)):  # a count vectorises, and an early exit does not
+        below = np.int32(below + (abs(numbers[index]) < limit))
+    return bool(below == len(numbers))
+
+
 @kernel(parallel=True)
 def _store(
     keys: Floats, values: Floats, states: Floats, value_width: int, slots: Indices, copies: Indices
 ) -> None:
-    """keys [blocks, heads, BLOCK / PANEL, key width, PANEL]
-    values [blocks, heads, value width / PANEL, BLOCK, PANEL]
+    """Writes each row's keys and values to its slot, and then copies parts of blocks.
+
+    Attention gives a hidden token's value the weight 0, and 0 times NaN is NaN. So a head that is
+    not finite is stored as a value of zeros and a NaN key, which spoils only the rows that see it.
+
+    keys: [blocks, heads, BLOCK / PANEL, key width, PANEL]
+    values: [blocks, heads, value width / PANEL, BLOCK, PANEL]
     """
+    limit = np.float32(_FLOAT16_OVERFLOW if keys.itemsize == 2 else np.inf)
     rows, heads, key_width = len(states), keys.shape[1], keys.shape[3]
     for number in parallel_range(heads):
         head = np.int64(number)
@@ -60,6 +77,11 @@ def _store(
                 target = values[block, head, part, offset]
                 for index in range(len(source)):
                     target[index] = _as_stored(values, source[index])
+            if not (_is_below(key, limit) and _is_below(value, limit)):
+                panel[0, lane] = _as_stored(keys, np.float32(np.nan))
+                for part in range(values.shape[2]):
+                    for index in range(PANEL):
+                        values[block, head, part, offset, index] = 0
         for copy in range(len(copies)):
             old, new, tokens = copies[copy]
             for part in range(-(-tokens // PANEL)):
@@ -83,7 +105,7 @@ def _weight(gap: np.float32) -> np.float32:
 def _exponentiate(
     scores: Floats, scaling: np.float32, softcap: np.float32, sink: np.float32
 ) -> np.float32:
-    """A softmax in place, but for the division by the sum, which is returned."""
+    """Turns scores into a softmax's numerators in place, and returns its denominator."""
     for index in range(len(scores)):
         scores[index] *= scaling
     if softcap:
@@ -113,9 +135,11 @@ def _attend_tile(
     sinks: Floats,
     out: Floats,
 ) -> None:
-    """A tile holds (token, query head) pairs that read the same keys.
+    """Attends for one tile, which holds (token, query head) pairs that read the same keys.
 
-    This does one tile for each of a run of key heads, block by block, since they lie side by side.
+    It does so for several neighbouring key heads at once, since a block holds them side by side.
+    place: the segment's first row and position, and the tile's first pair and number of pairs.
+    heads: the first key head, and the number of key heads.
     """
     (row, start, first, count), (low, run) = place, heads
     scaling, window, chunk, softcap = options
@@ -151,13 +175,13 @@ def _attend_tile(
             )
     for head in range(run):
         for pair in range(count):
-            own, stop = scores[head, pair], start + (first + pair) // group + 1
+            pair_scores, stop = scores[head, pair], start + (first + pair) // group + 1
             visible = first_visible(stop - 1, window, chunk)
             sink = sinks[(low + head) * group + (first + pair) % group]
-            own[begin:visible] = 0
-            own[stop:end] = 0
+            pair_scores[begin:visible] = 0
+            pair_scores[stop:end] = 0
             sums[head, pair] = _exponentiate(
-                own[visible:stop], np.float32(scaling), np.float32(softcap), sink
+                pair_scores[visible:stop], np.float32(scaling), np.float32(softcap), sink
             )
     for at in range(begin, end, BLOCK):
         page = blocks[at // BLOCK] * keys.shape[1] + low
@@ -196,7 +220,7 @@ def _attend_share(
     sinks: Floats,
     out: Floats,
 ) -> None:
-    """One thread's tiles."""
+    """Attends for the tiles of thread number `share`. The threads take tiles in turn."""
     heads = keys.shape[1]
     group, turn = out.shape[1] // heads, 0
     for segment in range(len(segments)):
@@ -252,7 +276,7 @@ def _no_sinks(heads: int) -> Floats:
 
 class CpuPages:
     def __init__(self, blocks: int, rounds: bool = False) -> None:
-        """rounds: keys and values may be kept in float16."""
+        """With `rounds`, keys and values are kept in float16 if the processor can widen it."""
         self._dtype = np.uint16 if rounds and CAN_WIDEN_FLOAT16 else np.float32
         self._blocks, self._stores = blocks, dict[int, tuple[Floats, Floats]]()
 

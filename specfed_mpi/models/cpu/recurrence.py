@@ -1,4 +1,4 @@
-"""A linear recurrence in float32, which passes over a state while it is in the cache."""
+"""A linear recurrence in float32, which keeps each head's state in the processor's cache."""
 
 import numpy as np
 import torch
@@ -58,7 +58,10 @@ def recur(
     decays: torch.Tensor,
     rates: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """state = decay * state + key x value, and each row gives query . state."""
+    """Runs each piece from its state, and returns the outputs [rows, heads, value width].
+
+    A row sets state = decay * state + outer(key, value), and its output is query @ state.
+    """
     rates = torch.empty(0, 0) if rates is None else rates
     out = torch.empty(values.shape)
     arrays = [part.contiguous().numpy() for part in (queries, keys, values, decays, rates, out)]

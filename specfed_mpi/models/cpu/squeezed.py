@@ -51,7 +51,7 @@ NO_STRAYS = Strays(np.zeros(0, np.int64), np.zeros((0, 3), np.int32))
 
 @helper
 def _top(column: Halves) -> np.int16:
-    """The largest exponent, in its place."""
+    """Returns the column's largest exponent, in the bits where bfloat16 keeps it."""
     top = np.int16(0)
     for index in range(len(column)):
         top = max(top, np.int16(column[index] & 0x7F80))
@@ -60,7 +60,7 @@ def _top(column: Halves) -> np.int16:
 
 @helper
 def _least(top: np.int16) -> np.int16:
-    """The least magnitude, as bits, that is no stray. In a column of zeros, none is."""
+    """Returns the bits of the least magnitude that is no stray. A column of zeros has no strays."""
     return np.int16(max(int(top) - _WINDOW, 1 << 7) if top else 0)
 
 
@@ -77,12 +77,12 @@ def _count_strays(weight: Halves, counts: NDArray[np.int64]) -> None:
 
 
 def find_strays(weights: list[torch.Tensor]) -> Strays | None:
-    """With room for the entries, which `pack` fills. None if the weights do not suit 12 bits."""
+    """Makes room for the strays, which `pack` lists. Returns None if 12 bits do not suit."""
     if weights[0].shape[1] % GROUP:
         return None
     counts = [np.zeros(len(weight), np.int64) for weight in weights]
-    for weight, own in zip(weights, counts, strict=True):
-        _count_strays(halves(weight), own)
+    for weight, column_counts in zip(weights, counts, strict=True):
+        _count_strays(halves(weight), column_counts)
     starts = np.concatenate([[0], *counts]).cumsum()
     if starts[-1] > MOST_STRAYS * sum(weight.numel() for weight in weights):
         return None
@@ -115,22 +115,26 @@ def _pack_column(column: Halves, codes: Halves, entries: Words, number: np.int64
 def pack(
     weight: Halves, panels: Words, first: int, starts: NDArray[np.int64], entries: Words
 ) -> None:
-    """weight [columns, width] -> panels [columns / PANEL, 1 + 3 * groups, PANEL]
+    """Packs weight [columns, width] into panels [columns / PANEL, 1 + 3 * groups, PANEL].
 
-    first: the number of its first column in the whole matrix.
+    `first` is the number of the weight's first column in the whole matrix.
     """
     for panel in parallel_range(len(panels)):
         target, codes = panels[panel], np.empty((PANEL, weight.shape[1]), np.uint16)
         for lane in range(PANEL):
             column = np.int64(panel) * PANEL + lane
-            own = entries[starts[first + column] : starts[first + column + 1]]
-            target[0, lane] = _pack_column(weight[column], codes[lane], own, first + column)
+            strays = entries[starts[first + column] : starts[first + column + 1]]
+            target[0, lane] = _pack_column(weight[column], codes[lane], strays, first + column)
         _hide(codes.view(np.int32), target[1:])
 
 
 @kernel()
 def _hide(pairs: Words, target: Words) -> None:
-    """pairs [PANEL, 4 * groups] -> target [3 * groups, PANEL]"""
+    """Spreads each group's fourth pair over the spare bits of the other three.
+
+    pairs: [PANEL, 4 * groups]
+    target: [3 * groups, PANEL]
+    """
     for first in range(0, PANEL, 8):  # more streams at once would evict each other
         for group in range(len(target) // 3):
             for lane in range(first, first + 8):
@@ -142,7 +146,7 @@ def _hide(pairs: Words, target: Words) -> None:
 
 
 def unpack_rows(words: torch.Tensor, ids: NDArray[np.int64], strays: Strays) -> torch.Tensor:
-    """Columns `ids` of the panels [rows, 1 + 3 * groups] -> their weights."""
+    """Turns the panels' columns `ids`, as words [rows, 1 + 3 * groups], back into weights."""
     stored = words.numpy()
     holders = stored[:, 1:].view(np.uint32).reshape(len(ids), (stored.shape[1] - 1) // 3, 3)
     pairs = np.zeros((*holders.shape[:2], 4), np.uint32)
@@ -153,20 +157,20 @@ def unpack_rows(words: torch.Tensor, ids: NDArray[np.int64], strays: Strays) -> 
     rows = scaled.flatten(1).float() * words[:, :1].view(torch.float32)
     starts, entries = strays
     for row in np.flatnonzero(starts[ids + 1] > starts[ids]):
-        own = entries[starts[ids[row]] : starts[ids[row] + 1]]
-        rows.numpy()[row, own[:, 1]] = own[:, 2].view(np.float32)
+        listed = entries[starts[ids[row]] : starts[ids[row] + 1]]
+        rows.numpy()[row, listed[:, 1]] = listed[:, 2].view(np.float32)
     return rows
 
 
 @helper
 def lack_of(panels: Words, column: int, bits: np.int32) -> np.float32:
-    """What a stray's weight is above the one that the panel holds in its place."""
+    """Returns a stray's weight, less the weight that the panel holds in its place."""
     top = np.int32(panels[column // PANEL, 0, column % PANEL]).view(np.float32)
     return np.int32(bits).view(np.float32) - top * np.float32(2.0**-15)
 
 
 class SqueezedTile(Tile):
-    """A step is a group. Registers are short, so words are loaded again for each use."""
+    """Each step takes a group of inputs. Registers are few, so each use loads its words again."""
 
     def _words(self, first: Any, row: int) -> list[Any]:
         pointer = self.panel.type
@@ -177,7 +181,7 @@ class SqueezedTile(Tile):
         return [self.load(self.at(panel, first, PANEL, row * PANEL + at), WORDS) for at in HALVES]
 
     def _hidden(self, first: Any) -> list[Any]:
-        """The fourth pair, with each weight in bits 14 to 3 of its half."""
+        """Returns the fourth pair, with each weight in bits 14 to 3 of its half of a word."""
         build, pairs = self.builder, [filled(WORDS, 0)] * len(HALVES)
         for row in range(3):
             pairs = [

@@ -27,7 +27,7 @@ CAN_WIDEN_FLOAT16 = "+f16c" in FEATURES or platform.machine() in ("aarch64", "ar
 
 
 class _FloatTile(Tile):
-    """A step is a word."""
+    """Each step multiplies the one or two weights that a 32-bit word holds."""
 
     def _widen(self, words: Any, part: int) -> Any:
         build = self.builder
@@ -59,7 +59,7 @@ class _FloatTile(Tile):
 
 
 class _HalfTile(Tile):
-    """A step is an input, whose weights are a row of float16 numbers."""
+    """Each step multiplies one input by a row of float16 numbers."""
 
     def step(self, index: Any, sums: list[list[Any]]) -> None:
         halves = self.panel_row(index, ir.VectorType(ir.HalfType(), LANES))

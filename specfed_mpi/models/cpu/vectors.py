@@ -22,7 +22,7 @@ def filled(vector: Any, value: float) -> Any:
 
 
 def unpack(context: Any, builder: Any, kind: Any, place: Any) -> list[Any]:
-    """(array, offset, *strides) -> [pointer, *strides]"""
+    """Turns numba's tuple (array, offset, *strides) into LLVM values [pointer, *strides]."""
     array, offset, *strides = cgutils.unpack_tuple(builder, place)
     data = context.make_array(kind[0])(context, builder, array).data
     return [builder.gep(data, [offset]), *strides]
@@ -61,8 +61,9 @@ class Emitter:
 
 
 class Tile(Emitter):
-    """A few rows times one panel of columns. Each output is one sum in a fixed order, which makes
-    a row's result independent of the rows beside it.
+    """Emits the product of a few rows and one panel of columns.
+
+    Each output is one sum in a fixed order, so a row's result does not depend on the other rows.
     """
 
     def __init__(self, builder: Any, storage: int, arguments: list[Any]) -> None:
@@ -91,7 +92,7 @@ class Tile(Emitter):
         return self.multiply_add(value, weight, total)
 
     def add_products(self, column: Any, weights: list[Any], sums: list[list[Any]]) -> None:
-        """Each row's input in this column, times its weights."""
+        """Adds each row's input in this column, times the weights, to that row's sums."""
         build, inputs = self.builder, self.at(self.left, column, self.input_stride)
         for row, totals in enumerate(sums):
             value = self.splat(self.load(self.at(inputs, row, self.row_stride), FLOAT))

@@ -31,7 +31,7 @@ class WrongProduct(Exception):
 
 
 def _release(weight: torch.Tensor) -> None:
-    """A mapped checkpoint stays resident until its last tensor goes, which doubles the peak."""
+    """Frees a weight's pages. A mapped checkpoint would otherwise stay until its last tensor."""
     start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     is_dense = weight.is_contiguous() or weight.T.is_contiguous()
@@ -40,7 +40,7 @@ def _release(weight: torch.Tensor) -> None:
 
 
 class _Checked:
-    """Packs weights that nothing reads again, and holds its first product to PyTorch's."""
+    """Packs weights and frees the originals. The first product is compared with PyTorch's."""
 
     def __init__(self, weights: list[torch.Tensor], packing: Packing, rounds: bool) -> None:
         widest = max(weights, key=lambda weight: weight.itemsize).dtype
@@ -97,7 +97,10 @@ class Weight:
             part._siblings = self._parts
 
     def _is_packed(self, is_transposed: bool) -> bool:
-        """Packs it if it still can. Experts go together, so that none waits for its first token."""
+        """Packs the matrix on its first use, and tells whether the packed form suits this use.
+
+        A layer's experts are all packed together, so that none is packed in the middle of a job.
+        """
         if self._stored is not None:
             for weight in self._siblings or [self]:
                 if weight._stored is not None:
@@ -177,7 +180,7 @@ class Weight:
 
 
 def pack_together(weights: list[Weight], is_transposed: bool = False) -> PackedMatrix:
-    """One matrix for weights that read the same input, with their outputs side by side."""
+    """Packs weights that read the same input as one matrix, with their outputs side by side."""
     stored = [w._stored.T if is_transposed else w._stored for w in weights if w._stored is not None]
     packed = _Checked(stored, weights[0]._packing, weights[0]._rounds)
     for weight, start, end in zip(weights, packed.starts, packed.starts[1:], strict=False):

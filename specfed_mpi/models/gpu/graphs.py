@@ -9,15 +9,15 @@ from specfed_mpi.models.gpu.pages import FusedPages
 from specfed_mpi.models.passes.batch import Batch
 from specfed_mpi.models.passes.llama import LlamaForward
 
-# Rows. Padding is nearly free while reading the weights sets the time. Past the last size, the
-# GPU takes longer over a pass than Python does.
+# A pass is padded to one of these numbers of rows, which is nearly free while reading the weights
+# sets the time. Past the last size, the GPU takes longer over a pass than Python does.
 SIZES = (1, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 
 Pass = Callable[[], torch.Tensor]
 
 
 class GraphCapturer:
-    """Its graphs share their memory, so a result stands only until the next replay of any."""
+    """Records graphs that share their memory, so any replay overwrites the last one's result."""
 
     def __init__(self) -> None:
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -51,7 +51,7 @@ class GraphedForward:
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         rows = min((rows for rows in self._replays if rows >= len(batch.tokens)), default=0)
-        if not rows or batch.copies:
+        if not rows:
             return self._llama(batch)
         self._pages.begin(batch, rows)
         return self._llama.logits(self._replays[rows]()[: len(batch.wanted)])

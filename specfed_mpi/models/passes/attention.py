@@ -42,7 +42,10 @@ def first_visible(positions: Any, window: int, chunk: int) -> Any:
 
 
 class Pages(Protocol):
-    """Keys and values by block. A store is allocated when a layer first writes to it."""
+    """Holds keys and values in blocks. A store is allocated when a layer first writes to it.
+
+    A key or value that is not finite gives NaN to the rows that see it, and to no other row.
+    """
 
     @property
     def token_bytes(self) -> int: ...
@@ -57,7 +60,11 @@ class Pages(Protocol):
 
 
 class Pools:
-    """For each store, a tensor with one row per slot."""
+    """Holds a tensor [slots, entry size] for each store.
+
+    Masked attention multiplies a hidden token by 0, which does not hide a NaN. So an entry that is
+    not finite is kept as zeros with a mark, and the reader spoils the rows that see a mark.
+    """
 
     def __init__(self, blocks: int, device: torch.device) -> None:
         self._size, self.device = blocks * BLOCK, device
@@ -73,18 +80,39 @@ class Pools:
     def plan_copies(self, batch: Batch) -> None:
         self._copies = self.on_device(batch.copied_slots) if batch.copies else None
 
-    def write(self, store: int, slots: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
-        """Then makes the batch's copies, and returns the pool."""
+    def pool(self, store: int, entries: torch.Tensor) -> torch.Tensor:
+        """Returns a store's tensor, which the first call allocates to fit these entries."""
         if store not in self._pools:
             self._pools[store] = entries.new_empty((self._size, entries.shape[1]))
-        pool = self._pools[store].index_copy_(0, slots, entries)
+        return self._pools[store]
+
+    def write(self, store: int, slots: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+        """Stores entries [rows, size], makes the batch's copies, and returns the pool."""
+        if entries.is_floating_point():
+            spoilt = is_spoilt(entries)
+            entries = entries.masked_fill(spoilt[:, None], 0)
+            entries[:, 0].masked_fill_(spoilt, torch.nan)  # the mark
+        pool = self.pool(store, entries).index_copy_(0, slots, entries)
         if self._copies is not None:
             pool.index_copy_(0, self._copies[0], pool[self._copies[1]])
         return pool
 
 
+def is_spoilt(rows: torch.Tensor) -> torch.Tensor:
+    """Tells which of the rows [..., size] hold a NaN or an infinity."""
+    return (rows * 0).sum(-1).isnan()
+
+
+def gather(pool: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the slots' entries, which are all finite, and which of the slots were marked."""
+    entries = functional.embedding(slots, pool)
+    spoilt = entries[..., 0].isnan()
+    entries[..., 0].masked_fill_(spoilt, 0)
+    return entries, spoilt
+
+
 def slots_at(table: Indices, positions: Indices) -> Indices:
-    """table [segments, blocks]; positions [segments, any]"""
+    """Looks up the slots of positions [segments, any] in the block table [segments, blocks]."""
     return np.take_along_axis(table, positions // BLOCK, 1) * BLOCK + positions % BLOCK
 
 
@@ -97,7 +125,7 @@ class _Group(NamedTuple):
 
 
 def _alike(counts: Indices, lengths: Indices) -> Iterator[list[int]]:
-    """Groups in which padding at most doubles the work."""
+    """Yields the segments in groups, in each of which padding at most doubles the work."""
     members: list[int] = []
     scores = most_rows = longest = 0
     for segment in np.lexsort((lengths, np.log2(counts) // 3)).tolist():
@@ -114,7 +142,7 @@ def _alike(counts: Indices, lengths: Indices) -> Iterator[list[int]]:
 
 
 class TorchPages(Pools):
-    """For any device and number type. A layer takes a few operations for the whole batch."""
+    """Attends on any device and in any number type, in a few operations for the whole batch."""
 
     def begin(self, batch: Batch) -> Inputs:
         self.plan_copies(batch)
@@ -150,11 +178,15 @@ class TorchPages(Pools):
         queries = states[:, : layer.query_size].unflatten(1, (*by_head, layer.key_width))
         out = states.new_empty((*queries.shape[:-1], layer.value_width))
         for rows, slots, visible in self._groups[kind]:
-            history = functional.embedding(slots, pool).tensor_split([key_size], dim=2)
+            entries, spoilt = gather(pool, slots)
+            history = entries.tensor_split([key_size], dim=2)
             keys, values = (part.unflatten(2, by_head).transpose(1, 2) for part in history)
             # Heads that share a key become extra rows, so that no key is copied per head.
             query = queries[rows].permute(0, 2, 3, 1, 4).flatten(2, 3)
             mixed = _attend(layer, query, keys, values, visible)
+            sees_spoilt = (visible & spoilt[:, None, None]).any(-1)
+            # PyTorch's attention may give zeros for a query that is not finite.
+            mixed.masked_fill_((sees_spoilt | is_spoilt(query))[..., None], torch.nan)
             out[rows] = mixed.unflatten(2, (-1, rows.shape[1])).permute(0, 3, 1, 2, 4)
         return out.flatten(1, 2)
 
@@ -166,7 +198,7 @@ def _attend(
     values: torch.Tensor,
     visible: torch.Tensor,
 ) -> torch.Tensor:
-    """Each is [segments, key heads, rows or length, width]."""
+    """The query, keys and values are each [segments, key heads, rows or length, width]."""
     if not layer.softcap and layer.sinks is None:
         return functional.scaled_dot_product_attention(
             query, keys, values, visible, scale=layer.scaling

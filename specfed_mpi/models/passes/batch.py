@@ -15,15 +15,16 @@ MOST_TABLE_ENTRIES = 2**20  # blocks in all of a batch's tables together
 
 
 class Inputs(NamedTuple):
-    """What a model's layers need of a batch, on their device."""
+    """Holds what a model's layers need of a batch, on their device."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
     wanted: torch.Tensor
+    adapters: torch.Tensor  # each row's
 
 
 class Piece(NamedTuple):
-    """Rows of one segment, for recurrent layers. They leave `before` as it is, and fill `after`."""
+    """Recurrent layers run these rows of one segment from the state `before`, and fill `after`."""
 
     row: int
     rows: int
@@ -39,9 +40,10 @@ class Batch:
     tables: list[list[int]] = field(default_factory=list)  # each segment's blocks
     copies: list[Copy] = field(default_factory=list)  # done once a layer's new keys are stored
     pieces: list[Piece] = field(default_factory=list)  # all rows in order, if the model has states
+    adapters: list[int] = field(default_factory=list)  # each segment's; if empty, all are 0
 
     def inputs(self, device: torch.device) -> Inputs:
-        parts = (self.tokens, self.positions, self.wanted)
+        parts = (self.tokens, self.positions, self.wanted, self.row_adapters)
         return Inputs(*(torch.from_numpy(np.array(part, np.int64)).to(device) for part in parts))
 
     @cached_property
@@ -51,20 +53,26 @@ class Batch:
         return np.arange(len(self.tokens)) + offsets
 
     @cached_property
+    def row_adapters(self) -> Indices:
+        if not any(self.adapters):
+            return np.zeros(len(self.tokens), np.int64)
+        return np.repeat(self.adapters, [rows for _, rows, _ in self.segments])
+
+    @cached_property
     def table(self) -> Indices:
-        """[segments, most blocks]"""
+        """Gives the segments' blocks as one array [segments, most blocks], padded with zeros."""
         width = max(map(len, self.tables))
         return np.array([blocks + [0] * (width - len(blocks)) for blocks in self.tables], np.int64)
 
     @cached_property
     def slots(self) -> Indices:
-        """[rows]: block * BLOCK + offset, where each row's key and value go."""
+        """Gives the slot of each row's key and value, which is block * BLOCK + offset."""
         segment = np.repeat(np.arange(len(self.segments)), [rows for _, rows, _ in self.segments])
         return self.table[segment, self.positions // BLOCK] * BLOCK + self.positions % BLOCK
 
     @cached_property
     def copied_slots(self) -> Indices:
-        """[target or source, copied tokens]. A copy of a copy reads the original."""
+        """Gives the copies' target and source slots. A copy of a copy reads the original."""
         sources: dict[int, int] = {}
         for old, new, tokens in self.copies:
             for offset in range(tokens):

@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import xxhash
@@ -25,17 +26,20 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
-def keyed_blocks(tokens: Sequence[int]) -> Iterator[tuple[bytes, Tokens]]:
-    """For each block, a hash of all the tokens before it, and its own tokens."""
-    before = b""
+def keyed_blocks(tokens: Sequence[int], adapter: int = 0) -> Iterator[tuple[bytes, Tokens]]:
+    """Yields each block's key: a hash of all the tokens before it, and the tokens in it.
+
+    The adapter salts the hashes, since each adapter gives the same tokens other keys and values.
+    """
+    before = b"%d" % adapter if adapter else b""
     for start in range(0, len(tokens), BLOCK):
-        own = tuple(tokens[start : start + BLOCK])
-        yield before, own
-        before = xxhash.xxh3_128_digest(before + array("I", own).tobytes())
+        held = tuple(tokens[start : start + BLOCK])
+        yield before, held
+        before = xxhash.xxh3_128_digest(before + array("I", held).tobytes())
 
 
 def common_length(first: Tokens, second: Tokens) -> int:
-    """Searched from the end, near which branches part."""
+    """Counts the tokens that both start with. It searches from the end, where branches part."""
     length = same = min(len(first), len(second))
     while first[:same] != second[:same]:
         same = max(2 * same - length - 4, 0)
@@ -44,7 +48,10 @@ def common_length(first: Tokens, second: Tokens) -> int:
 
 @dataclass(eq=False)
 class State:
-    """What a model's recurrent layers hold after some tokens."""
+    """Stands for what a model's recurrent layers hold after some tokens.
+
+    A route keeps that in `layers`, or in a StatePool for as long as this object lives.
+    """
 
     layers: dict[Any, Any] = field(default_factory=dict)
 
@@ -61,7 +68,10 @@ class Branch:
 @dataclass(slots=True)
 class CachedSequence:
     prompt: Tokens
+    adapter: int = 0
     branches: list[Branch] = field(default_factory=list)
+    # This holds the start of the prompt that was read in pieces, until there is a first branch.
+    read_ahead: Branch | None = None
 
 
 class Provision(NamedTuple):
@@ -71,7 +81,7 @@ class Provision(NamedTuple):
 
 
 class _Index:
-    """Blocks by the tokens that they hold."""
+    """Finds blocks by the tokens that they hold."""
 
     def __init__(self) -> None:
         self.blocks: dict[tuple[bytes, Tokens], int] = {}
@@ -90,7 +100,7 @@ class _Index:
                 del self._followers[key[0]]
 
     def closest(self, before: bytes, tokens: Tokens) -> tuple[int, int]:
-        """How many of these tokens the best block starts with, and that block."""
+        """Finds the block that starts with most of these tokens. Returns (how many, block)."""
         followers = self._followers.get(before, [])
         at = bisect_left(followers, tokens)
         matches = (
@@ -101,7 +111,9 @@ class _Index:
 
 
 class BlockCache:
-    """Live sequences always share the whole blocks that their prompts have in common, short of a
+    """Gives out blocks to sequences, and remembers which tokens each block holds.
+
+    Live sequences always share the whole blocks that their prompts have in common, short of a
     prompt's last token. The scheduler counts on that.
     """
 
@@ -123,13 +135,28 @@ class BlockCache:
     def used_blocks(self) -> int:
         return len(self._references)
 
-    def admit(self, slot: int, prompt: Sequence[int]) -> None:
-        self.sequences[slot] = CachedSequence(tuple(prompt))
+    def cached_length(self, tokens: Tokens, adapter: int) -> int:
+        """Counts the first tokens that the cache has in whole blocks."""
+        keys = keyed_blocks(tokens[: len(tokens) // BLOCK * BLOCK], adapter)
+        return BLOCK * sum(1 for _ in takewhile(self._index.blocks.__contains__, keys))
+
+    def admit(self, slot: int, prompt: Sequence[int], adapter: int = 0) -> None:
+        """Starts a sequence, which keeps the pieces of its prompt that the slot has read."""
+        sequence, earlier = CachedSequence(tuple(prompt), adapter), self.sequences.get(slot)
+        read = earlier.read_ahead if earlier and earlier.adapter == adapter else None
+        if read and sequence.prompt[: len(read.tokens)] == read.tokens:
+            sequence.read_ahead = read
+        else:
+            self.release(slot)
+        self.sequences[slot] = sequence
 
     def release(self, slot: int) -> None:
-        if (sequence := self.sequences.pop(slot, None)) and sequence.branches:
+        sequence = self.sequences.pop(slot, None)
+        if sequence and sequence.read_ahead:
+            self._shorten(sequence.read_ahead, 0)
+        if sequence and sequence.branches:
             branch = self._keep_longest(sequence)
-            self._publish(branch, sequence.prompt + branch.tokens)
+            self._publish(branch, sequence.prompt + branch.tokens, sequence.adapter)
             is_long = len(sequence.prompt) >= _LONG_PROMPT
             lasting = blocks_for(len(sequence.prompt)) if is_long else 0
             # The last first, so that no block is evicted before those that follow it.
@@ -158,9 +185,12 @@ class BlockCache:
             sequence.branches = kept
 
     def make_room(self, sequence: CachedSequence, tokens: Tokens, wanted: int) -> Provision:
-        """`provide` in a full cache. No row that is planned so far may share a pass with these."""
+        """Frees other branches' blocks until `provide` succeeds.
+
+        Rows that are already planned may use those blocks, so the new rows need a later pass.
+        """
         self.end_plan()
-        self.prune(sequence, lambda own: common_length(own, tokens))
+        self.prune(sequence, lambda held: common_length(held, tokens))
         # One branch each is all that the scheduler counts. It cannot count a draft's own tokens.
         holders = [other for other in self.sequences.values() if other.branches]
         for other in holders:
@@ -172,15 +202,15 @@ class BlockCache:
         return provision
 
     def end_plan(self) -> None:
-        """After the calls to `provide` for some passes."""
+        """Lets go of the idle blocks that the calls to `provide` held as sources of copies."""
         while self._sources:
             self._let_go(self._sources.pop(), self._recent)
 
     def provide(self, sequence: CachedSequence, tokens: Tokens, wanted: int) -> Provision | None:
-        """Blocks for a continuation, of which the last `wanted` rows will be run in any case.
+        """Finds blocks for a continuation, whose last `wanted` rows will be run in any case.
 
         It starts from the longest prefix that has been computed or planned. Whole blocks are
-        shared, and a part of one is copied. None if there is no room.
+        shared, and a part of one is copied. Returns None if there is no room.
         """
         if not sequence.branches:
             return self._begin(sequence, tokens, wanted)
@@ -190,8 +220,8 @@ class BlockCache:
         if same == len(tokens):
             return Provision(branch, known, None)
         whole, part = divmod(known, BLOCK)
-        is_own = not part or self._references[branch.blocks[whole]] == 1
-        extends = is_own and same == len(branch.tokens)
+        is_unshared = not part or self._references[branch.blocks[whole]] == 1
+        extends = is_unshared and same == len(branch.tokens)
         if blocks_for(end) - whole - (extends and part > 0) > self._size - self.used_blocks:
             return None
         if extends:
@@ -210,7 +240,9 @@ class BlockCache:
 
     def _begin(self, sequence: CachedSequence, tokens: Tokens, wanted: int) -> Provision | None:
         text, shared, length, source = sequence.prompt + tokens, list[int](), 0, 0
-        for key in keyed_blocks(text[: len(text) - wanted]):
+        if sequence.read_ahead:  # The index gives these blocks back before any block is taken.
+            self._shorten(sequence.read_ahead, 0)
+        for key in keyed_blocks(text[: len(text) - wanted], sequence.adapter):
             if len(key[1]) < BLOCK or key not in self._index.blocks:
                 length, source = self._index.closest(*key)
                 break
@@ -224,8 +256,10 @@ class BlockCache:
             else:
                 length = 0
         sequence.branches.append(branch := Branch(tokens, list(map(self._hold, shared))))
+        if sequence.read_ahead:
+            branch.states, sequence.read_ahead = sequence.read_ahead.states, None
         self._extend(branch, len(text))
-        self._publish(branch, sequence.prompt)
+        self._publish(branch, sequence.prompt, sequence.adapter)
         copy = (source, branch.blocks[len(shared)], length) if length else None
         return Provision(branch, len(shared) * BLOCK + length, copy)
 
@@ -239,8 +273,8 @@ class BlockCache:
         while len(branch.blocks) > blocks:
             self._let_go(branch.blocks.pop(), self._recent)
 
-    def _publish(self, branch: Branch, text: Tokens) -> None:
-        for block, key in zip(branch.blocks, keyed_blocks(text), strict=False):
+    def _publish(self, branch: Branch, text: Tokens, adapter: int) -> None:
+        for block, key in zip(branch.blocks, keyed_blocks(text, adapter), strict=False):
             twin = self._index.blocks.get(key)
             is_whole = block in self._index.keys and len(self._index.keys[block][1]) == BLOCK
             if twin in self._references or is_whole:

@@ -17,6 +17,8 @@ from specfed_mpi.models.passes import recurrent
 from specfed_mpi.models.passes.attention import UNLIMITED, Layer, Pages, first_visible
 from specfed_mpi.models.passes.batch import Batch
 from specfed_mpi.models.passes.forward import CacheBytes, NoLayers, Transformer, Unfit
+from specfed_mpi.models.passes.lora import RowAdapters
+from specfed_mpi.models.passes.state_pool import StatePool
 
 _ATTENTION_NAME = "specfed_paged"
 _KNOWN_TENSORS = ("logits_to_keep", "position_ids", "s_aux")
@@ -25,7 +27,7 @@ _CURRENT: ContextVar["FlatForward"] = ContextVar("flat_forward")
 
 @dataclass(frozen=True)
 class _Mask:
-    """Given to the model in place of a tensor."""
+    """Describes an attention mask. The model is given this in place of a tensor."""
 
     sees: Callable[..., torch.Tensor]
     size: int | None
@@ -35,7 +37,7 @@ class _Mask:
         raise Unfit("it has attention code of its own")
 
     def limits(self, device: torch.device) -> tuple[int, int]:
-        """The window and chunk that give this pattern, near its edges and far away."""
+        """Finds the window and chunk that give this mask, both near its edges and far away."""
         size = self.size or 1
         edges = np.array([0, size, 2 * size, 3 * size, *(2**n for n in range(21))])
         keys = np.unique((edges[:, None] + np.arange(-2, 3)).clip(0))
@@ -61,7 +63,7 @@ AttentionInterface.register(_ATTENTION_NAME, _attention)
 
 
 class _NoCache(Cache):
-    """Holds nothing."""
+    """Stands in for transformers' cache, and holds nothing, since our pages do."""
 
     def __init__(self, positions: torch.Tensor) -> None:
         super().__init__(layers=NoLayers())
@@ -93,9 +95,10 @@ class FlatForward:
         self._transformer, self._pages, self._uses_kernels = transformer, pages, uses_kernels
         self._calls: list[tuple[Any, Layer]] = []  # in their order
         self._is_surveyed, self._state_bytes = False, 0
+        self._states = StatePool()
 
     def cache_bytes(self) -> CacheBytes:
-        return CacheBytes(self._pages.token_bytes, self._state_bytes)
+        return CacheBytes(self._pages.token_bytes, self._state_bytes + self._states.state_bytes)
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         self._called = 0
@@ -104,28 +107,31 @@ class FlatForward:
         logits = copy_context().run(self._run, batch)
         if self._called != len(self._calls):
             raise Unfit("the layers that it runs depend on the text")
-        if batch.pieces and not self._is_surveyed:
+        if batch.pieces and not self._is_surveyed:  # the CPU kernel's states are not in the pool
             self._state_bytes = sum(part.nbytes for part in batch.pieces[0].after.layers.values())
         self._is_surveyed, self._surveyed = True, []
         return logits
 
     def _run(self, batch: Batch) -> torch.Tensor:
-        tokens, positions, wanted = self._pages.begin(batch)
+        tokens, positions, wanted, adapters = self._pages.begin(batch)
+        adapters = adapters if len(set(batch.adapters)) > 1 else adapters[:1]
         _CURRENT.set(self)
-        recurrences = recurrent.Recurrences(batch.pieces, tokens.device, self._uses_kernels)
-        recurrent.CURRENT.set(recurrences)
-        logits, _ = self._transformer(
-            *(tokens[None], wanted, positions[None], _ATTENTION_NAME),
-            attention_mask=torch.ones_like(tokens[None]),
-            cache=_NoCache(positions),
-            use_cache=True,
-        )
+        with recurrent.MIXERS.active(
+            recurrent.Recurrences(batch.pieces, self._states, tokens.device, self._uses_kernels)
+        ):
+            logits, _ = self._transformer(
+                *(tokens[None], wanted, positions[None], _ATTENTION_NAME),
+                adapters=RowAdapters(adapters, self._uses_kernels),
+                attention_mask=torch.ones_like(tokens[None]),
+                cache=_NoCache(positions),
+                use_cache=True,
+            )
         return logits[0]
 
     def attend(
         self, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
     ) -> torch.Tensor:
-        """[1, heads, rows, width] each -> [1, rows, heads, value width]"""
+        """Takes tensors [1, heads, rows, width], and returns [1, rows, heads, value width]."""
         if not self._is_surveyed:
             self._calls.append((module, self._survey(query, key, value, attention_mask, options)))
         expected, layer = self._calls[min(self._called, len(self._calls) - 1)]

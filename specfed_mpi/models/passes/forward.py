@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from specfed_mpi.models.passes import lora
 from specfed_mpi.models.passes.batch import Batch
+from specfed_mpi.models.passes.overrides import Overrides
 
 
 class Unfit(Exception):
@@ -14,7 +16,7 @@ class Unfit(Exception):
 
 
 class NoLayers(list[Any]):
-    """The layers of a stand-in for transformers' cache."""
+    """Stands for the layers of our caches, which a model must not reach into."""
 
     def __getitem__(self, index: Any) -> Any:
         raise Unfit("it has a kind of cache of its own")
@@ -27,22 +29,60 @@ class CacheBytes(NamedTuple):
 
 class Forward(Protocol):
     def __call__(self, batch: Batch) -> torch.Tensor:
-        """[wanted rows, head size]"""
+        """Runs the batch, and returns the logits [wanted rows, head size].
+
+        A row whose activations are not finite spoils its logits and those of later positions of
+        its branch. It has no effect on any other row, in this pass or a later one.
+        """
 
     @property
     def cache_bytes(self) -> Callable[[], CacheBytes]:
-        """Known after the first passes."""
+        """Gives the size of a token and of a state in the cache, once a few passes have run."""
+
+
+def are_finite(logits: torch.Tensor) -> bool:
+    """Tells whether each row's best logit is finite. An impossible token may have -inf."""
+    return bool(logits.amax(-1).isfinite().all())
+
+
+def _attend_in_float32(
+    original: Any,
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    """Runs transformers' eager attention on widened inputs, since scores can overflow 16 bits."""
+    mask = attention_mask
+    if mask is not None and mask.is_floating_point():
+        # A large score would outweigh float16's lowest number.
+        is_hidden = mask <= torch.finfo(mask.dtype).min
+        mask = mask.float().masked_fill(is_hidden, torch.finfo(torch.float32).min)
+    widened = query.float(), key.float(), value.float()
+    mixed, *rest = original(module, *widened, mask, *arguments, **options)
+    return mixed.to(value.dtype), *rest
+
+
+_WIDENING = Overrides({"eager_attention_forward": _attend_in_float32})
 
 
 class Transformer:
-    """A model's own forward pass."""
+    """Calls a model's own forward pass, with the options that its signature takes."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self.model, self.device = model, device
+    def __init__(
+        self, model: Any, device: torch.device, updates: lora.Updates | None = None
+    ) -> None:
+        """`updates` holds the LoRA adapters that a pass's rows may choose from."""
+        self.model, self.device, self.updates = model, device, updates or {}
+        lora.install(self.updates)
         self._accepted = inspect.signature(model.forward).parameters.keys()
         configs = (getattr(module, "config", None) for module in model.modules())
         self._configs = list({id(config): config for config in configs if config}.values())
         self._attention = "eager"
+        _WIDENING.install(model)
 
     def __call__(
         self,
@@ -50,9 +90,11 @@ class Transformer:
         columns: torch.Tensor,
         positions: torch.Tensor | None = None,
         attention: str = "eager",
+        *,
+        adapters: lora.RowAdapters | int,
         **options: Any,
     ) -> tuple[torch.Tensor, Any]:
-        """tokens [sequences, length] -> logits [sequences, columns, head size], and the cache."""
+        """Returns logits [sequences, columns, head size] and the cache, for a batch of texts."""
         if attention != self._attention:
             self._attention = attention
             for config in self._configs:
@@ -64,5 +106,8 @@ class Transformer:
         cache_name = "state" if "state" in self._accepted else "cache"
         if "cache" in options:
             options[cache_name] = options.pop("cache")
-        output = self.model(input_ids=tokens, **options)
+        if isinstance(adapters, int):
+            adapters = lora.RowAdapters(tokens.new_tensor([adapters]))
+        with _WIDENING.active(), lora.active(adapters):
+            output = self.model(input_ids=tokens, **options)
         return output.logits if picks else output.logits[:, columns], output.get(cache_name)

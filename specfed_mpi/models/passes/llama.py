@@ -1,13 +1,17 @@
 """A shorter route through Llama-shaped models, whose small steps are dominated by call overhead."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from specfed_mpi.models.passes.attention import UNLIMITED, Layer, Pages
 from specfed_mpi.models.passes.batch import Batch, Inputs
 from specfed_mpi.models.passes.forward import CacheBytes
+from specfed_mpi.models.passes.lora import RowAdapters, Updates
 
 Array = Any  # NumPy's for the CPU kernels, torch's for the GPU's
 Norm = tuple[Array, float]  # weight, epsilon
@@ -20,7 +24,7 @@ class Matrix(Protocol):
 
 
 class Kernels(Protocol):
-    """A device's way to do each step."""
+    """Does each step of a Llama layer on one kind of device."""
 
     def array(self, tensor: torch.Tensor) -> Array: ...
 
@@ -30,7 +34,7 @@ class Kernels(Protocol):
     def rms_norm(self, hidden: Array, weight: Array, epsilon: float) -> Array: ...
 
     def gated_silu(self, halves: Array) -> Array:
-        """silu(left half) * right half"""
+        """Returns silu(left half) * right half for each row."""
 
     def rotate(self, states: Array, heads: int, cos: Array, sin: Array) -> None:
         """Rotates the first `heads` of [rows, all heads, dimension] in place.
@@ -58,8 +62,32 @@ def _joined(kernels: Kernels, *layers: Any) -> Matrix:
     return kernels.matrix(list(layers), bias)
 
 
+class _Projection:
+    """Multiplies by joined linear layers, and adds what each row's adapter changes in them."""
+
+    def __init__(self, kernels: Kernels, updates: Updates, *layers: Any) -> None:
+        self._matrix = _joined(kernels, *layers)
+        columns = accumulate((layer.out_features for layer in layers), initial=0)
+        self._updates = [
+            (updates[layer], column)
+            for layer, column in zip(layers, columns, strict=False)
+            if layer in updates
+        ]
+
+    def __call__(self, inputs: Array, adapters: RowAdapters) -> Array:
+        out = self._matrix(inputs)
+        for update, column in self._updates:
+            adapters.add(update, out, inputs, column)
+        return out
+
+    def add_to(self, total: Array, inputs: Array, adapters: RowAdapters) -> None:
+        self._matrix.add_to(total, inputs)
+        for update, column in self._updates:
+            adapters.add(update, total, inputs, column)
+
+
 class _Block:
-    def __init__(self, block: Any, config: Any, kernels: Kernels) -> None:
+    def __init__(self, block: Any, config: Any, kernels: Kernels, updates: Updates) -> None:
         attention, mlp = block.self_attn, block.mlp
         self.dimension = attention.head_dim
         window = config.sliding_window if config.model_type == "mistral" else None
@@ -76,18 +104,21 @@ class _Block:
                 (slice(queries), _norm(attention.q_norm, kernels)),
                 (slice(queries, self.rotated_heads), _norm(attention.k_norm, kernels)),
             ]
-        self.states = _joined(kernels, attention.q_proj, attention.k_proj, attention.v_proj)
-        self.output = _joined(kernels, attention.o_proj)
-        self.gate_and_up = _joined(kernels, mlp.gate_proj, mlp.up_proj)
-        self.down = _joined(kernels, mlp.down_proj)
+        projection = partial(_Projection, kernels, updates)
+        self.states = projection(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.output = projection(attention.o_proj)
+        self.gate_and_up = projection(mlp.gate_proj, mlp.up_proj)
+        self.down = projection(mlp.down_proj)
 
 
 class LlamaWeights:
-    """A transformers model's own weights, arranged for a device's kernels."""
+    """Arranges a transformers model's weights for a device's kernels."""
 
-    def __init__(self, model: Any, kernels: Kernels) -> None:
+    def __init__(self, model: Any, kernels: Kernels, updates: Updates) -> None:
         self.kernels = kernels
-        self.blocks = [_Block(block, model.config, kernels) for block in model.model.layers]
+        self.blocks = [
+            _Block(block, model.config, kernels, updates) for block in model.model.layers
+        ]
         self.final_norm = _norm(model.model.norm, kernels)
         self.head = _joined(kernels, model.lm_head)
         self.embedding, rotary = model.model.embed_tokens, model.model.rotary_emb
@@ -110,16 +141,21 @@ class LlamaForward:
         return self._weights.kernels.logits(self._weights.head, hidden)
 
     def body(self, inputs: Inputs) -> Array:
-        """[wanted rows, width]. Reads no value on the host, so that a CUDA graph can hold it."""
+        """Returns the final hidden states [wanted rows, width].
+
+        It reads no value on the host, so that a CUDA graph can hold it.
+        """
         weights, kernels, rows = self._weights, self._weights.kernels, len(inputs.tokens)
         angles = inputs.positions[:, None, None] * weights.frequencies
         cos, sin = (
             kernels.array(part * weights.amplitude) for part in (angles.cos(), angles.sin())
         )
         hidden = kernels.array(weights.embedding(inputs.tokens))
+        is_numpy = isinstance(hidden, np.ndarray)
+        adapters = RowAdapters(inputs.adapters, uses_kernel=is_numpy)
         for block in weights.blocks:
             self._on_layer()
-            states = block.states(kernels.rms_norm(hidden, *block.attention_norm))
+            states = block.states(kernels.rms_norm(hidden, *block.attention_norm), adapters)
             states = states.reshape(rows, -1, block.dimension)
             for heads, norm in block.head_norms:
                 normed = kernels.rms_norm(states[:, heads].reshape(-1, block.dimension), *norm)
@@ -130,7 +166,8 @@ class LlamaForward:
             if block is weights.blocks[-1]:  # only keys and values are needed of the other rows
                 wanted = kernels.array(inputs.wanted)
                 hidden, mixed = hidden[wanted], mixed[wanted]
-            block.output.add_to(hidden, mixed)
-            halves = block.gate_and_up(kernels.rms_norm(hidden, *block.mlp_norm))
-            block.down.add_to(hidden, kernels.gated_silu(halves))
+                adapters = RowAdapters(inputs.adapters[inputs.wanted], uses_kernel=is_numpy)
+            block.output.add_to(hidden, mixed, adapters)
+            halves = block.gate_and_up(kernels.rms_norm(hidden, *block.mlp_norm), adapters)
+            block.down.add_to(hidden, kernels.gated_silu(halves), adapters)
         return kernels.rms_norm(hidden, *weights.final_norm)

@@ -1,75 +1,93 @@
-"""Holds a route to transformers' own uncached pass, on a probe that rolls back and branches."""
+"""Checks a route against transformers' own uncached pass, on a probe of two texts.
 
-from functools import cached_property
+The short text is rolled back and branches. The long one goes on into a second block of the cache.
+"""
+
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 
 from specfed_mpi.errors import JobEnd
-from specfed_mpi.models.passes.forward import Forward, Transformer, Unfit
+from specfed_mpi.models.passes.cache import BLOCK, Tokens
+from specfed_mpi.models.passes.forward import Forward, Transformer, Unfit, are_finite
 from specfed_mpi.models.passes.runner import Feed, Runner
 
-PROBE_BLOCKS, PROBE_ROWS = 8, 8
-_LENGTH, _PROMPT = 6, 2  # tokens of each of two texts. Together they are one tile of rows.
-_WORDS, _IDS = "There is a small house The river was full of cold water", 1000
-# Of a row's error, against the spread of its logits.
+# These count tokens. Each row costs a CPU time at every start, so the long prompt goes just so far
+# into its second block that a fault there stands out from 16-bit rounding.
+_SHORT_PROMPT, _LONG_PROMPT, _CONTINUATION = 2, BLOCK + 7, 4
+PROBE_BLOCKS, PROBE_ROWS = 8, 44  # both prompts fit in the first pass
+# A model rounds worse on nonsense, so the probe is prose, in which no word comes twice.
+_PROSE = (
+    "There is a small house The river was full of cold water when we came down from the hills that "
+    "morning, and two old men were sitting on its bank with their dogs. They told us how to find "
+    "our way back home before it got dark"
+)
+_SPARE_IDS = 1000  # serve a tokenizer that lacks those words
+# These bound a row's error, as a share of the spread of its logits.
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 5e-4, 0.25
 
 
 class Proof:
     def __init__(self, transformer: Transformer, tokenizer: Any, size: int, rounds: bool) -> None:
-        """rounds: the arithmetic has fewer bits than float32."""
+        """`size` is the head's size. `rounds` says that the arithmetic is coarser than float32."""
         self._transformer, self._rounds = transformer, rounds
-        added = tokenizer.added_tokens_decoder
-        # A model rounds worse on nonsense. The other ids serve a tokenizer that lacks these words.
-        ids = [*tokenizer.encode(_WORDS, add_special_tokens=False), *range(len(tokenizer))[:_IDS]]
-        ids = [id_ for id_ in dict.fromkeys(ids) if id_ < size and id_ not in added]
-        tokens = (ids * (2 * _LENGTH + 1))[: 2 * _LENGTH + 1]
-        if (start := tokenizer.bos_token_id) is not None and start < size:
-            tokens = [start, *tokens[:-1]]  # some models are erratic without it
-        self._texts, self._wrong = (tokens[:_LENGTH], tokens[_LENGTH:-1]), tokens[-1]
+        self._references: dict[Tokens, torch.Tensor] = {}
+        # The two texts take the first and the last adapter, so that their passes mix adapters.
+        counts = (len(update.ranks) for update in transformer.updates.values())
+        self._adapters = 0, max(counts, default=1) - 1
+        added, start = tokenizer.added_tokens_decoder, tokenizer.bos_token_id
+        ids = tokenizer.encode(_PROSE, add_special_tokens=False)
+        ids = dict.fromkeys([*ids, *range(len(tokenizer))[:_SPARE_IDS]])
+        tokens = cycle(id_ for id_ in ids if id_ < size and id_ not in added)
+        # Some models are erratic without their start token.
+        opening = (start,) if start is not None and start < size else ()
+        self._short, self._long = (
+            (*opening, *islice(tokens, prompt + _CONTINUATION - len(opening)))
+            for prompt in (_SHORT_PROMPT, _LONG_PROMPT)
+        )
+        self._wrong = next(tokens)
 
-    @cached_property
     @torch.inference_mode()
-    def reference(self) -> torch.Tensor:
-        """[text, position, head size]"""
-        texts = torch.tensor(self._texts, device=self._transformer.device)
-        columns = torch.arange(_LENGTH, device=texts.device)
-        logits, _ = self._transformer(texts, columns, use_cache=False)
-        if not logits.amax(-1).isfinite().all():
-            raise JobEnd(
-                "transformers' own pass gave NaN or infinite logits. The model's weights may be "
-                "damaged, or a 16-bit --dtype may have overflowed."
-            )
-        return logits
+    def _reference(self, text: Tokens, adapter: int) -> torch.Tensor:
+        """Returns the logits [rows, head size] from the prompt's last token to the text's end."""
+        if text not in self._references:
+            tokens = torch.tensor([text], device=self._transformer.device)
+            columns = torch.arange(len(text), device=tokens.device)[-_CONTINUATION - 1 :]
+            logits, _ = self._transformer(tokens, columns, adapters=adapter, use_cache=False)
+            if not are_finite(logits):
+                raise JobEnd(
+                    "transformers' own pass gave NaN or infinite logits. The model's weights may "
+                    "be damaged, or a 16-bit --dtype may have overflowed."
+                )
+            self._references[text] = logits[0]
+        return self._references[text]
 
-    def _script(self) -> list[list[Feed]]:
-        first, second = (tuple(text[_PROMPT:]) for text in self._texts)
+    def _script(self, short: Tokens, long: Tokens) -> list[list[Feed]]:
+        """Returns the feeds of each pass, given the two texts' continuations."""
         return [
-            [Feed(0, (first[0], self._wrong), 3), Feed(1, (), 1)],
-            [
-                Feed(0, (*first[:2], self._wrong), 2, 2),
-                Feed(0, first[:3], 1, 2),
-                Feed(1, second, 4),
-            ],
-            [Feed(0, first, 1, 3)],
+            [Feed(0, (short[0], self._wrong), 3), Feed(1, (), 1)],
+            [Feed(0, (*short[:2], self._wrong), 2, 2), Feed(0, short[:3], 1, 2), Feed(1, long, 4)],
+            [Feed(0, short, 1, 3)],
         ]
 
-    def check(self, forward: Forward, states: int) -> None:
-        reference = self.reference
+    def check(self, forward: Forward, states: int, context: int) -> None:
+        """Raises Unfit if the route's logits differ. `context` is the model's most tokens."""
+        texts = self._short, self._long[: max(context, len(self._short))]
+        references = list(map(self._reference, texts, self._adapters))
         runner = Runner(forward, PROBE_BLOCKS, PROBE_ROWS, PROBE_ROWS, states)
-        for slot, text in enumerate(self._texts):
-            runner.cache.admit(slot, text[:_PROMPT])
+        for slot, text in enumerate(texts):
+            runner.cache.admit(slot, text[:-_CONTINUATION], self._adapters[slot])
+        continuations = [text[-_CONTINUATION:] for text in texts]
         ours, wanted = [], []
-        for feeds in self._script():
+        for feeds in self._script(*continuations):
             rows = iter(runner.logits(feeds))
-            for feed in feeds:
-                tokens = [*self._texts[feed.slot][:_PROMPT], *feed.tokens]
-                for at in range(len(tokens) - feed.wanted, len(tokens)):
+            for slot, tokens, count, _ in feeds:
+                for length in range(len(tokens) - count + 1, len(tokens) + 1):
                     row = next(rows)
-                    if tokens[at] == self._texts[feed.slot][at]:
+                    if tokens[:length] == continuations[slot][:length]:
                         ours.append(row)
-                        wanted.append(reference[feed.slot, at])
+                        wanted.append(references[slot][length])
         self._compare(torch.stack(ours), torch.stack(wanted))
 
     def _compare(self, ours: torch.Tensor, reference: torch.Tensor) -> None:

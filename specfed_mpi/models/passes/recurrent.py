@@ -7,79 +7,124 @@ our passes these go piece by piece, each from its own state, while the layers ar
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cached_property, wraps
+from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from specfed_mpi.models.cpu.recurrence import recur
+from specfed_mpi.models.passes.attention import is_spoilt
 from specfed_mpi.models.passes.batch import Piece
 from specfed_mpi.models.passes.cache import State
+from specfed_mpi.models.passes.overrides import Overrides
+from specfed_mpi.models.passes.state_pool import StatePool
 
 Tensor = torch.Tensor
-# From a state and inputs [sequences, rows, ...] to outputs of that shape and the next state.
+# A scan takes states and inputs [pieces, rows, ...], and returns outputs and the next states.
+# A row whose inputs are all zero must leave the state as it is.
 Scan = Callable[..., tuple[Tensor, Tensor]]
 
 
-class Recurrences:
-    """One pass's pieces. Each public method replaces a function, which is its first argument."""
+class _Wave(NamedTuple):
+    """Pieces of a like length whose states are ready, and which one scan can therefore run."""
 
-    def __init__(self, pieces: list[Piece], device: torch.device, uses_kernel: bool) -> None:
-        self._pieces, self._device, self._uses_kernel = pieces, device, uses_kernel
+    rows: Tensor  # [pieces, most rows]; padding points just past the pass's last row
+    before: Tensor  # [pieces] of rows in the state pool
+    after: Tensor
+
+
+class _Windows(NamedTuple):
+    """A convolution's indices into the pass's rows, followed by the earlier states' tails."""
+
+    earlier: Tensor  # those states' rows in the pool
+    inputs: Tensor  # [rows, span + 1]: what each row's output is made from
+    tails: Tensor  # [pieces, span]: what each piece leaves as its state
+
+
+class Recurrences:
+    """Runs one pass's pieces. Each public method replaces a function, which is its first argument.
+
+    The number of PyTorch operations depends on the kinds of pieces, and not on how many there are.
+    """
+
+    def __init__(
+        self, pieces: list[Piece], pool: StatePool, device: torch.device, uses_kernel: bool
+    ) -> None:
+        self._pieces, self._pool = pieces, pool
+        self._device, self._uses_kernel = device, uses_kernel
+        self._rows = sum(piece.rows for piece in pieces)
         self._stores = count()  # a state's parts are known by the order of the calls
-        self._reaches: dict[int, tuple[list[State], Tensor, Tensor]] = {}
+        self._windows: dict[int, _Windows] = {}  # by span
+        for piece in pieces:
+            pool.add(piece.after)
+
+    def _indices(self, indices: Any) -> Tensor:
+        return torch.from_numpy(np.asarray(indices, np.int64)).to(self._device)
+
+    def _pool_rows(self, states: list[State | None]) -> Tensor:
+        return self._indices([self._pool.row_of(state) for state in states])
 
     @cached_property
-    def _waves(self) -> list[tuple[list[Piece], Tensor]]:
-        """Pieces of one length whose states are ready together, and their rows."""
+    def _after(self) -> Tensor:
+        return self._pool_rows([piece.after for piece in self._pieces])
+
+    @cached_property
+    def _waves(self) -> list[_Wave]:
+        """Groups the pieces by how many come before them, and by their length's power of two."""
         depths: dict[State | None, int] = {}
-        waves = defaultdict[tuple[int, int, bool], list[Piece]](list)
+        groups = defaultdict[tuple[int, int], list[Piece]](list)
         for piece in self._pieces:
             depths[piece.after] = depths.get(piece.before, 0) + 1
-            waves[depths[piece.after], piece.rows, piece.before is None].append(piece)
-        return [
-            (wave, self._indices([list(range(p.row, p.row + p.rows)) for p in wave]))
-            for _, wave in sorted(waves.items())
-        ]
+            groups[depths[piece.after], (piece.rows - 1).bit_length()].append(piece)
+        return [self._wave(pieces) for _, pieces in sorted(groups.items())]
 
-    def _indices(self, rows: list[list[int]]) -> Tensor:
-        return torch.tensor(rows, dtype=torch.int64, device=self._device)
+    def _wave(self, pieces: list[Piece]) -> _Wave:
+        first_rows, lengths = np.array([(piece.row, piece.rows) for piece in pieces]).T[..., None]
+        steps = np.arange(lengths.max())
+        return _Wave(
+            self._indices(np.where(steps < lengths, first_rows + steps, self._rows)),
+            self._pool_rows([piece.before for piece in pieces]),
+            self._pool_rows([piece.after for piece in pieces]),
+        )
 
     def _in_waves(self, scan: Scan, *inputs: Tensor) -> Tensor:
-        """inputs [1, rows, ...]"""
-        store, out = next(self._stores), None
-        for wave, rows in self._waves:
-            befores = [piece.before.layers[store] for piece in wave if piece.before]
-            before = torch.stack(befores) if befores else None
-            mixed, after = scan(before, *(part[0, rows] for part in inputs))
-            out = mixed.new_empty((*inputs[0].shape[:2], *mixed.shape[2:])) if out is None else out
-            out[0, rows] = mixed
-            for piece, state in zip(wave, after, strict=True):
-                piece.after.layers[store] = state.clone()  # a view would keep the whole wave's
-        assert out is not None
-        return out
+        """Scans inputs that are each [1, rows, ...], and returns outputs of the same form.
 
-    def _reach(self, span: int) -> tuple[list[State], Tensor, Tensor]:
-        """Indices into: the new rows, `span` rows of zeros, and as many from each earlier state.
-
-        Returns those states, [rows, span + 1] for each row's window, and [pieces, span] for tails.
+        A scan by chunks would spread a NaN to earlier rows. So it is given zeros for a row that is
+        not finite, and that row's output, the later ones and the state are set to NaN afterwards.
         """
-        rows, earlier, windows = sum(piece.rows for piece in self._pieces), [], []
-        tails: dict[State | None, list[int]] = {None: list(range(rows, rows + span))}
+        store, out = next(self._stores), None
+        padded = [torch.cat([part[0], torch.zeros_like(part[0, :1])]) for part in inputs]
+        spoilt = torch.stack([is_spoilt(part.flatten(1)) for part in padded]).any(0)
+        finite = [_fill(part, spoilt, 0) for part in padded]
+        for rows, before, after in self._waves:
+            mixed, states = scan(self._pool.read(store, before), *(part[rows] for part in finite))
+            follows_spoilt = spoilt[rows].cumsum(1) > 0
+            out = mixed.new_empty((self._rows + 1, *mixed.shape[2:])) if out is None else out
+            out[rows] = _fill(mixed, follows_spoilt, torch.nan)
+            self._pool.write(store, after, _fill(states, follows_spoilt[:, -1], torch.nan))
+        assert out is not None
+        return out[None, :-1]
+
+    def _plan_windows(self, span: int) -> _Windows:
+        """`span` is the number of earlier rows that an output depends on."""
+        earlier: list[State | None] = []
+        tails: dict[State | None, list[int]] = {}
+        windows = []
         for piece in self._pieces:
-            if piece.before and piece.before not in tails:
-                earlier.append(piece.before)
-                first = rows + len(earlier) * span
+            if piece.before not in tails:
+                first = self._rows + len(earlier) * span
                 tails[piece.before] = list(range(first, first + span))
+                earlier.append(piece.before)
             line = [*tails[piece.before], *range(piece.row, piece.row + piece.rows)]
             windows += [line[step : step + span + 1] for step in range(piece.rows)]
             tails[piece.after] = line[piece.rows :]
         last = [tails[piece.after] for piece in self._pieces]
-        return earlier, self._indices(windows), self._indices(last)
+        return _Windows(self._pool_rows(earlier), self._indices(windows), self._indices(last))
 
     def convolution(
         self,
@@ -93,13 +138,13 @@ class Recurrences:
         **options: Any,
     ) -> Tensor:
         store, taps, inputs = next(self._stores), conv1d.weight[:, 0].T, hidden_states[0].T
-        if (span := (len(taps) - 1) * dilation) not in self._reaches:
-            self._reaches[span] = self._reach(span)
-        earlier, windows, tails = self._reaches[span]
-        zeros = inputs.new_zeros((span, inputs.shape[1]))
-        known = torch.cat([inputs, zeros, *(state.layers[store] for state in earlier)])
-        for piece, tail in zip(self._pieces, tails, strict=True):
-            piece.after.layers[store] = known.index_select(0, tail)
+        if (span := (len(taps) - 1) * dilation) not in self._windows:
+            self._windows[span] = self._plan_windows(span)
+        earlier, windows, tails = self._windows[span]
+        if (states := self._pool.read(store, earlier)) is None:
+            states = inputs.new_zeros((len(earlier), span, inputs.shape[1]))
+        known = torch.cat([inputs, states.flatten(0, 1)])
+        self._pool.write(store, self._after, known[tails])
         out = torch.zeros(inputs.shape, dtype=torch.float32, device=self._device)
         for tap, rows in zip(taps.contiguous(), windows.T[::dilation], strict=True):
             out.addcmul_(known.index_select(0, rows), tap)
@@ -149,13 +194,19 @@ class Recurrences:
         **options: Any,
     ) -> tuple[Tensor, None]:
         def scan(state: Tensor | None, hidden: Tensor, steps: Tensor, *rest: Tensor) -> Any:
-            size = min(chunk_size, 1 << (hidden.shape[1] - 1).bit_length())
-            own = options | {"initial_states": state, "return_final_states": True}
-            return original(hidden, steps, A, *rest, chunk_size=size, **own)
+            return original(
+                *(hidden, steps, A, *rest),
+                chunk_size=min(chunk_size, 1 << (hidden.shape[1] - 1).bit_length()),
+                D=options["D"],
+                initial_states=state,
+                return_final_states=True,
+            )
 
+        # The step sizes are finished here, so that a row of zeros takes no step in a scan.
+        steps = functional.softplus(dt[0] + options["dt_bias"].to(dt.dtype))
+        steps = steps.clamp(*options.get("dt_limit", (0, torch.inf)))
         if not self._uses_kernel:
-            return self._in_waves(scan, hidden_states, dt, B, C), None
-        steps = functional.softplus(dt[0] + options["dt_bias"]).clamp(*options["dt_limit"])
+            return self._in_waves(scan, hidden_states, steps[None], B, C), None
         parts = C[0], B[0], hidden_states[0] * steps[..., None], (steps * A).exp()[..., None]
         mixed = recur(self._pieces, next(self._stores), *parts)
         return mixed.addcmul_(hidden_states[0], options["D"][:, None])[None], None
@@ -176,46 +227,39 @@ class Recurrences:
     ) -> tuple[Tensor, Tensor]:
         """The original takes no initial state, so this uses its twin for one token."""
         step = sys.modules[original.__module__].mamba_selective_state_update
-        fixed = {"dt_bias": delta_bias, "dt_softplus": delta_softplus}
+        # The step sizes are finished here, so that a row of zeros takes no step in a scan.
+        dt = dt if delta_bias is None else dt + delta_bias.to(dt.dtype)[:, None]
+        dt = functional.softplus(dt) if delta_softplus else dt
 
         def scan(state: Tensor | None, *parts: Tensor) -> Any:
             state = A.new_zeros((len(parts[0]), *A.shape)) if state is None else state
             rows = zip(*(part.unbind(1) for part in parts), strict=True)
-            out = [step(state, x, t, A, b, c, D, z=gate, **fixed) for x, t, b, c, gate in rows]
+            out = [step(state, x, t, A, b, c, D, z=gate) for x, t, b, c, gate in rows]
             return torch.stack(out, 1), state
 
         mixed = self._in_waves(scan, *(part.mT for part in (hidden_states, dt, B, C, z)))
         return mixed.mT, A.new_empty(0)  # no state, in a form that a model can stack
 
 
-# transformers starts this one afresh whenever it is given several tokens, even with a cache.
+def _fill(values: Tensor, chosen: Tensor, number: float) -> Tensor:
+    """Returns the values with `number` where `chosen`, a mask of their leading dimensions."""
+    return values.masked_fill(
+        chosen.view(*chosen.shape, *[1] * (values.ndim - chosen.ndim)), number
+    )
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda recurrences, *args, **kwargs: getattr(recurrences, name)(*args, **kwargs)
+
+
+# transformers starts this function afresh whenever it is given several tokens, even with a cache.
 FORGETFUL = "mamba_selective_scan"
-CURRENT: ContextVar[Recurrences | None] = ContextVar("recurrences", default=None)
-_METHODS = {
-    "causal_conv1d_forward": "convolution",
-    "torch_chunk_gated_delta_rule": "delta_rule",
-    "chunk_kimi_delta_attention": "delta_rule",
-    "mamba2_chunk_scan": "mamba2_scan",
-    FORGETFUL: "mamba_scan",
-}
-
-
-def _switchable(original: Any, method: str) -> Any:
-    @wraps(original)
-    def function(*arguments: Any, **options: Any) -> Any:
-        if recurrences := CURRENT.get():
-            return getattr(recurrences, method)(original, *arguments, **options)
-        return original(*arguments, **options)
-
-    vars(function)["is_switchable"] = True
-    return function
-
-
-def intercept(model: Any) -> set[str]:
-    """Returns those that the model's code has. Outside our passes they act as before."""
-    files = [vars(sys.modules[name]) for name in {type(m).__module__ for m in model.modules()}]
-    found = [(file, name) for file in files for name in _METHODS if name in file]
-    for file, name in found:
-        if not hasattr(file[name], "is_switchable"):
-            file[name] = _switchable(file[name], _METHODS[name])
-    return {name for _, name in found}
+MIXERS = Overrides(
+    {
+        "causal_conv1d_forward": _method("convolution"),
+        "torch_chunk_gated_delta_rule": _method("delta_rule"),
+        "chunk_kimi_delta_attention": _method("delta_rule"),
+        "mamba2_chunk_scan": _method("mamba2_scan"),
+        FORGETFUL: _method("mamba_scan"),
+    }
+)

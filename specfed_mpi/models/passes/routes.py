@@ -15,11 +15,15 @@ from specfed_mpi.models.passes.attention import Pages, TorchPages
 from specfed_mpi.models.passes.flat import FlatForward
 from specfed_mpi.models.passes.forward import CacheBytes, Forward, Transformer, Unfit
 from specfed_mpi.models.passes.general import OwnCacheForward, PaddedForward, UncachedForward
+from specfed_mpi.models.passes.lora import MixedRows
 from specfed_mpi.models.passes.proof import PROBE_BLOCKS, PROBE_ROWS, Proof
 
 # A pass's most rows. Few keep the activations in a processor's cache; a GPU needs many to be full.
 CPU_ROWS, GPU_ROWS = 192, 2048
 _ANY_STATES = 2**30
+# Only PyTorch's GPU allocator has a class for running out of memory. The CPU's allocator, CUDA and
+# cuBLAS each raise a RuntimeError with one of these phrases.
+_OUT_OF_MEMORY = ("OutOfMemoryError", "allocate memory", "out of memory", "ALLOC_FAILED")
 
 
 class Route(NamedTuple):
@@ -30,7 +34,7 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class Routes:
-    """All of them work on the same weights."""
+    """Lists the routes that may suit a model, the fastest first. They share its weights."""
 
     transformer: Transformer
     mode: str  # `packed`, which is the CPU kernels, or one of the GPU modes; `plain` runs anywhere
@@ -42,7 +46,7 @@ class Routes:
     @cached_property
     def _llama(self) -> llama.LlamaWeights:
         kernels = CpuKernels() if self.mode == "packed" else TorchKernels()
-        return llama.LlamaWeights(self.transformer.model, kernels)
+        return llama.LlamaWeights(self.transformer.model, kernels, self.transformer.updates)
 
     def _fast_pages(self, blocks: int, rows: int) -> Any:
         if self.mode == "packed":
@@ -68,7 +72,7 @@ class Routes:
 
     def __iter__(self) -> Iterator[Route]:
         transformer = self.transformer
-        mixers = recurrent.intercept(transformer.model)
+        mixers = recurrent.MIXERS.install(transformer.model)
         states = _ANY_STATES if mixers else 0
         if self.mode != "plain":
             if llama.fits(transformer.model.config) and not self.is_quantised:
@@ -89,15 +93,20 @@ class Routes:
 def first_proved(
     routes: Routes, proof: Proof, failures: dict[str, str]
 ) -> tuple[Route, CacheBytes] | None:
-    """Adds to `failures` why each faster route was passed over."""
+    """Returns the first route that passes the check, and adds to `failures` why others did not."""
     for route in routes:
         try:
             forward = route.build(PROBE_BLOCKS, PROBE_ROWS)
-            proof.check(forward, route.most_states)
+            proof.check(forward, route.most_states, routes.context)
             return route, forward.cache_bytes()
         except (Abandoned, JobEnd, MemoryError, WrongProduct):
             raise
         except Exception as error:  # a model's code may fail in any way on what it does not expect
-            reason = str(error) if isinstance(error, Unfit) else cause_of(error)
+            reason = str(error) if isinstance(error, Unfit | MixedRows) else cause_of(error)
+            if any(phrase in reason for phrase in _OUT_OF_MEMORY):
+                raise JobEnd(
+                    f"The model ran out of memory on {routes.transformer.device} in its first "
+                    f"passes. Free some memory, or use a smaller model or --dtype. {reason}"
+                ) from None
             failures[route.name] = reason[:200]
     return None

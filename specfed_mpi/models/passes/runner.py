@@ -1,18 +1,26 @@
 """Runs one model over many ragged sequences. The draft and the workers all use this."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from specfed_mpi.models.passes.batch import MOST_TABLE_ENTRIES, Batch
-from specfed_mpi.models.passes.cache import BlockCache, Provision, Tokens, blocks_for, common_length
+from specfed_mpi.models.passes.cache import (
+    BLOCK,
+    BlockCache,
+    CachedSequence,
+    Provision,
+    Tokens,
+    blocks_for,
+    common_length,
+)
 from specfed_mpi.models.passes.states import StateKeeper
 
 
 class Feed(NamedTuple):
-    """Several for one slot make a tree, whose common rows are run once."""
+    """Asks for a continuation's logits. Feeds for one slot form a tree, and share their rows."""
 
     slot: int
     tokens: Tokens  # the whole continuation
@@ -31,7 +39,7 @@ class Runner:
     ) -> None:
         """A pass has at most `most_rows` rows, and gives logits for at most `most_wanted`.
 
-        states: how many a recurrent model may keep; 0 for any other model.
+        `states` is how many states a recurrent model may keep, and 0 for any other model.
         """
         self.cache, self._states = BlockCache(blocks), StateKeeper(states) if states else None
         self.rows_computed = 0  # since it was made
@@ -54,22 +62,60 @@ class Runner:
             self._states.settle(sequence, feed.settled)
 
     def passes(self, feeds: list[Feed]) -> Iterator[torch.Tensor]:
-        """Pieces of [wanted positions in order, V] in float32. A GPU may still be at work."""
+        """Yields each pass's logits [wanted rows, vocabulary] in float32, in the feeds' order.
+
+        A GPU may still be computing them. A row with NaN activations has NaN logits, as may the
+        later positions of its branch, and it changes no other row.
+        """
         for feed in {feed.slot: feed for feed in feeds if feed.settled}.values():
             self._settle(feed)
-        batches, self._table_entries = deque([Batch()]), 0
-        for feed in feeds:
-            sequence = self.cache.sequences[feed.slot]
-            if not (provision := self.cache.provide(sequence, feed.tokens, feed.wanted)):
-                provision = self.cache.make_room(sequence, feed.tokens, feed.wanted)
-                batches.append(Batch())
-            self._add(batches, sequence.prompt, feed, provision)
-        self.cache.end_plan()
-        self.rows_computed += sum(len(batch.tokens) for batch in batches)
-        return self._run(batches)
+        return self._run(self._plan((self.cache.sequences[feed.slot], feed) for feed in feeds))
 
     def logits(self, feeds: list[Feed]) -> torch.Tensor:
         return torch.cat(list(self.passes(feeds)))
+
+    def read_prompt_piece(
+        self, slot: int, prompt: Sequence[int], most_tokens: int, adapter: int = 0
+    ) -> bool:
+        """Reads the next whole blocks of a long prompt, and tells whether another piece is due.
+
+        It runs at most `most_tokens` rows, and leaves at most that many to the slot's first feed.
+        The slot holds what was read until that feed, or until it is released. It may be admitted
+        before or after the pieces, and `adapter` matters only until then.
+        """
+        if most_tokens < BLOCK:
+            raise ValueError(f"A piece of a prompt must have at least {BLOCK} tokens.")
+        prompt = tuple(prompt)
+        sequence = self.cache.sequences.setdefault(slot, CachedSequence(prompt, adapter))
+        start = cached = self.cache.cached_length(prompt[:-1], sequence.adapter)
+        if self._states:
+            start = self._states.tokens_read(sequence, prompt[:cached])
+        if len(prompt) - start <= most_tokens:
+            return False
+        end = (start + most_tokens) // BLOCK * BLOCK
+        end = cached if start < cached < end else end
+        piece = CachedSequence(prompt[:end], sequence.adapter, read_ahead=sequence.read_ahead)
+        batches = self._plan([(piece, Feed(slot, (), 0))])
+        sequence.read_ahead = read = piece.branches[0]
+        read.tokens, has_more = piece.prompt, len(prompt) - end > most_tokens
+        if self._states:
+            read.states = {end: read.states[end]}
+            # Later prompts may well part where this one parts from the cache, or near its end.
+            if end == cached or not has_more:
+                self._states.keep_prefix((sequence.adapter, piece.prompt), read.states[end])
+        deque(self._run(batches), maxlen=0)
+        return has_more
+
+    def _plan(self, feeds: Iterable[tuple[CachedSequence, Feed]]) -> deque[Batch]:
+        batches, self._table_entries = deque([Batch()]), 0
+        for sequence, feed in feeds:
+            if not (provision := self.cache.provide(sequence, feed.tokens, feed.wanted)):
+                provision = self.cache.make_room(sequence, feed.tokens, feed.wanted)
+                batches.append(Batch())
+            self._add(batches, sequence, feed, provision)
+        self.cache.end_plan()
+        self.rows_computed += sum(len(batch.tokens) for batch in batches)
+        return batches
 
     def _run(self, batches: deque[Batch]) -> Iterator[torch.Tensor]:
         while batches:
@@ -79,12 +125,15 @@ class Runner:
                 if batch.wanted:
                     yield logits
 
-    def _add(self, batches: deque[Batch], prompt: Tokens, feed: Feed, provision: Provision) -> None:
+    def _add(
+        self, batches: deque[Batch], sequence: CachedSequence, feed: Feed, provision: Provision
+    ) -> None:
+        prompt = sequence.prompt
         (branch, known, copy), end = provision, len(prompt) + len(feed.tokens)
-        start, route = min(known, end - feed.wanted), None
+        start, path = min(known, end - feed.wanted), None
         if self._states:
-            route = self._states.route(prompt, branch, start, end, feed.wanted, feed.settled)
-            start = route.at
+            path = self._states.path(sequence, branch, start, end, feed.wanted, feed.settled)
+            start = path.at
         while start < end:
             batch = batches[-1]
             self._table_entries += blocks_for(end)
@@ -106,8 +155,9 @@ class Runner:
             batch.wanted += range(row + first_wanted - start, len(batch.tokens))
             batch.segments.append((row, stop - start, start))
             batch.tables.append(branch.blocks[: blocks_for(stop)])
+            batch.adapters.append(sequence.adapter)
             if copy:
                 batch.copies.append(copy)
-            if route:
-                batch.pieces += route.pieces(row, stop)
+            if path:
+                batch.pieces += path.pieces(row, stop)
             start, copy = stop, None

@@ -14,10 +14,12 @@ from specfed_mpi.models.passes.cache import Branch, CachedSequence, State, Token
 _PREFIX_SHARE = 8  # one state in so many is for prefixes that prompts have in common
 _SHORTEST_PREFIX = 4  # tokens that such a state must save
 
+Prefix = tuple[int, Tokens]  # an adapter, and the tokens that it has read
+
 
 @dataclass
 class StatePath:
-    """From one state through a feed's rows."""
+    """Leads from one state through a feed's rows, and says where new states are kept."""
 
     at: int
     state: State | None
@@ -33,41 +35,70 @@ class StatePath:
 class StateKeeper:
     def __init__(self, budget: int) -> None:
         self._budget, self._alive = budget, WeakSet[State]()
-        self._prefixes = OrderedDict[Tokens, State]()  # the least recently used first
+        self._prefixes = OrderedDict[Prefix, State]()  # the least recently used first
 
     def clear(self) -> None:
         self._prefixes.clear()
 
     def settle(self, sequence: CachedSequence, settled: int) -> None:
-        """Of the states before the last settled token, only the latest can serve again."""
+        """Drops all but the latest of the states before the last settled token."""
         for branch in sequence.branches:
             for at in sorted(a for a in branch.states if a < len(sequence.prompt) + settled)[:-1]:
                 del branch.states[at]
 
-    def _from_prefix(self, prompt: Tokens, shared: int) -> StatePath:
-        """shared: tokens that an earlier prompt began with too, as later ones then may."""
-        known = (own for own in self._prefixes if len(own) <= shared and prompt[: len(own)] == own)
-        prefix = max(known, key=len, default=())
-        route = StatePath(len(prefix), self._prefixes.get(prefix), {})
-        if prefix:
-            self._prefixes.move_to_end(prefix)
-        if shared - len(prefix) >= _SHORTEST_PREFIX and len(self._alive) < self._budget:
-            route.stops[shared] = self._prefixes[prompt[:shared]] = State()
+    def _longest_prefix(self, adapter: int, tokens: Tokens) -> Tokens:
+        kept = (prefix for reader, prefix in self._prefixes if reader == adapter)
+        return max(
+            (prefix for prefix in kept if tokens[: len(prefix)] == prefix), key=len, default=()
+        )
+
+    def tokens_read(self, sequence: CachedSequence, cached: Tokens) -> int:
+        """Counts the tokens that a sequence with no branch yet need not run.
+
+        `cached` is the start of its prompt whose keys and values the cache has.
+        """
+        if sequence.read_ahead:
+            return len(sequence.read_ahead.tokens)
+        return len(self._longest_prefix(sequence.adapter, cached))
+
+    def keep_prefix(self, prefix: Prefix, state: State) -> None:
+        """Keeps a state for later prompts that start alike, if the budget has room for it."""
+        if len(self._alive) < self._budget:
+            self._prefixes[prefix] = state
             if len(self._prefixes) > max(self._budget // _PREFIX_SHARE, 1):
                 self._prefixes.popitem(last=False)
-        return route
 
-    def route(
-        self, prompt: Tokens, branch: Branch, start: int, end: int, wanted: int, settled: int
+    def _from_prefix(self, adapter: int, shared: Tokens) -> StatePath:
+        """Starts from the longest prefix whose state is kept.
+
+        An earlier prompt began with the `shared` tokens too, so their state is worth keeping.
+        """
+        prefix = self._longest_prefix(adapter, shared)
+        path = StatePath(len(prefix), self._prefixes.get((adapter, prefix)), {})
+        if prefix:
+            self._prefixes.move_to_end((adapter, prefix))
+        if len(shared) - len(prefix) >= _SHORTEST_PREFIX and len(self._alive) < self._budget:
+            path.stops[len(shared)] = State()
+            self.keep_prefix((adapter, shared), path.stops[len(shared)])
+        return path
+
+    def path(
+        self,
+        sequence: CachedSequence,
+        branch: Branch,
+        start: int,
+        end: int,
+        wanted: int,
+        settled: int,
     ) -> StatePath:
-        """For a branch's rows from `start` to `end`, or from earlier if there is no state there."""
+        """Plans a branch's rows up to `end`, from the latest state at or before `start`."""
         if at := max((at for at in branch.states if at <= start), default=0):
-            route = StatePath(at, branch.states[at], {})
+            path = StatePath(at, branch.states[at], {})
         else:
-            route = self._from_prefix(prompt, min(start, len(prompt)))
-        first = max(end - wanted + 1, len(prompt) + settled)
+            path = self._from_prefix(sequence.adapter, sequence.prompt[:start])
+        first = max(end - wanted + 1, len(sequence.prompt) + settled)
         spare = max(self._budget - len(self._alive), 1)
         for stop in {*range(first, min(end, first + spare)), end} - branch.states.keys():
-            route.stops[stop] = branch.states[stop] = route.stops.get(stop) or State()
-        self._alive.update(route.stops.values())
-        return route
+            path.stops[stop] = branch.states[stop] = path.stops.get(stop) or State()
+        self._alive.update(path.stops.values())
+        return path

@@ -109,7 +109,7 @@ class Speller:
         """Returns the text that the tokens of `text` spell, which is often its NFC form."""
         # An added token that the model has no embedding for is missing from `bytes_of`.
         spellings = (
-            self.bytes_of.get(token) or self._backend.id_to_token(token).encode()
+            self.bytes_of.get(token) or self._tokenizer.convert_ids_to_tokens(token).encode()
             for token in self.encode(text).ids
         )
         return b"".join(spellings).decode(errors="replace")

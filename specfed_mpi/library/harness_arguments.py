@@ -57,6 +57,8 @@ def _adapter_on(base: str, files: list[Path]) -> str:
 
 def _worker(given: dict[str, str], allow_pickle: bool) -> str:
     """Returns our name for the model that the hf backend loads from these arguments."""
+    if "pretrained" not in given:
+        raise InputError("Each worker needs pretrained, the model that it runs.")
     model, adapter, revision = given["pretrained"], given.get("peft"), given.get("revision")
     if given.get("tokenizer", model) not in (model, adapter):
         raise InputError(f"tokenizer={given['tokenizer']} should be that of pretrained or peft.")
@@ -75,8 +77,6 @@ def _worker(given: dict[str, str], allow_pickle: bool) -> str:
 
 
 def _workers(lists: dict[str, list[Any]], allow_pickle: bool) -> list[str]:
-    if "pretrained" not in lists:
-        raise InputError(f"{next(iter(lists))} needs pretrained, the model that it applies to.")
     count = max(map(len, lists.values()))
     for name, values in lists.items():
         if len(values) not in (1, count):

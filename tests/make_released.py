@@ -12,6 +12,7 @@ from pathlib import Path
 
 import tiny
 from mpi_jobs import MPIRUN, ROOT, flags
+from tokenizers import pre_tokenizers
 
 ARCHIVE = ROOT / "tests/released.tar.xz"
 # By format version: the commit, and its names for what RANK needs. PyTorch's attention spares
@@ -69,6 +70,34 @@ JOBS = {
     "columns": _COMMON | {"prompts": "p.jsonl"},
     "braces": _COMMON | {"prompts": "p.txt", "template": "{{x}} {prompt}"},
 }
+# Version 1 could not run these. Version 2 ran each by a rule that has since been corrected.
+_SCORING = {"workers": ["digits", "digits"], "batch_size": 1}
+LATER_JOBS = {
+    "digits": _SCORING | {"prompts": "digits.txt", "score": True},
+    "keys": _SCORING | {"prompts": "keys.jsonl", "choices_field": "targets"},
+    "requests": _COMMON | {"prompts": "requests.jsonl"},
+}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_later_inputs(folder):
+    # Only tokenizer.json has the Digits step, and the class that transformers picks drops it.
+    tokenizer = tiny.byte_tokenizer(text=f"{tiny.TEXT} 17 17 17")
+    backend = tokenizer.backend_tokenizer
+    steps = [pre_tokenizers.Digits(individual_digits=True), backend.pre_tokenizer]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    model = tiny.build(hidden_size=16, intermediate_size=16, num_hidden_layers=1, vocab_size=304)
+    tiny.save(folder / "digits", model, tokenizer)
+    path = folder / "digits/tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}))
+    (folder / "digits.txt").write_text("".join(f"{letter} 17\n" for letter in "abcd"))
+    rows = [{"prompt": text, "targets": {"yes": 1, "no": 0}} for text in "abcd"]
+    write_rows(folder / "keys.jsonl", rows)
+    rows = [{"custom_id": text, "body": {"prompt": text, "logprobs": 2}} for text in "abcd"]
+    write_rows(folder / "requests.jsonl", rows)
 
 
 def write_inputs(folder):
@@ -79,15 +108,15 @@ def write_inputs(folder):
         model.lm_head.weight.data[2] *= 6
         tiny.save(folder / f"model-{number}", model, tiny.byte_tokenizer(template))
     (folder / "p.txt").write_text("a\nb\nthe fox \nthe \nshe sells\nsea \n")
-    rows = [{"prompt": text, "logprobs": 2} for text in "abcd"]
-    (folder / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_rows(folder / "p.jsonl", [{"prompt": text, "logprobs": 2} for text in "abcd"])
+    write_later_inputs(folder)
 
 
 def write_runs(folder, version):
     commit, imports = RELEASES[version]
     requests = [
         (flags(**job, out=f"{version}/{name}-{state}"), state == "stopped")
-        for name, job in JOBS.items()
+        for name, job in (JOBS | (LATER_JOBS if version > 1 else {})).items()
         for state in ("whole", "stopped")
     ]
     for shard in range(2):

@@ -1,15 +1,18 @@
 """Run folders that earlier releases wrote still open, resume and merge. See make_released.py."""
 
+import json
 import tarfile
 from pathlib import Path
 
 import pytest
-from make_released import ARCHIVE, JOBS, RELEASES
+from make_released import ARCHIVE, JOBS, LATER_JOBS, RELEASES
 from mpi_jobs import Run
+from tokenizers import Tokenizer
 
 from specfed_mpi import report
 from specfed_mpi.merge import merge
 from specfed_mpi.records.schema import FORMAT_VERSION
+from specfed_mpi.report.__main__ import main as report_command
 
 every_release = pytest.mark.parametrize("version", RELEASES)
 
@@ -61,6 +64,40 @@ def test_a_rows_own_settings_resume(world):
     assert resumed.table("logprobs")["logprob"] == pytest.approx(
         whole.table("logprobs")["logprob"], abs=1e-4
     )
+
+
+def test_a_scoring_run_goes_on_with_the_tokens_of_the_checkpoints_file(world):
+    stopped, whole = released(2, "digits-stopped"), released(2, "digits-whole")
+    resumed = world.run(**LATER_JOBS["digits"], out=stopped.folder)
+    file = Tokenizer.from_file("digits/tokenizer.json")
+    wanted = [file.encode(row["text"], add_special_tokens=False).ids for row in whole.rows]
+    assert resumed.rows[:2] == whole.rows[:2]
+    assert resumed.tokens[2:] == wanted[2:] != whole.tokens[2:]
+    assert len(report.load_run(resumed.folder).logprobs) == sum(map(len, resumed.tokens))
+
+
+def test_a_run_that_took_marks_for_choices_is_not_continued(world):
+    stopped = released(2, "keys-stopped")
+    assert "prompts" in world.refusal(**LATER_JOBS["keys"], out=stopped.folder)
+    assert [row["choices"] for row in stopped.rows] == [["1", "0"]] * 2
+
+
+def test_a_batch_file_is_answered_from_old_and_new_rows(world):
+    resumed = world.run(**LATER_JOBS["requests"], out=released(2, "requests-stopped").folder)
+    assert resumed.tokens == released(2, "requests-whole").tokens
+    lines = (resumed.folder / "batch_output.jsonl").read_text().splitlines()
+    for line, row in zip(lines, resumed.rows, strict=True):
+        (choice,) = json.loads(line)["response"]["body"]["choices"]
+        assert choice["text"] == row["text"]
+        assert choice["logprobs"]["token_logprobs"][0] == row["logprobs"][0]["logprob"]
+
+
+def test_one_report_covers_folders_of_every_release(monkeypatch):
+    folders = ["1/paper-whole", "2/paper-whole", "2/raw-stopped", "2/digits-whole", "2/keys-whole"]
+    monkeypatch.setattr("sys.argv", ["report", *folders])
+    report_command()
+    (page,) = Path("report").glob("*.html")
+    assert all(Path(folder).name in page.read_text() for folder in folders)
 
 
 @every_release

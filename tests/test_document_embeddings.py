@@ -113,6 +113,8 @@ def test_models_that_would_be_misread_are_refused(tmp_path, documents):
     save_encoder(tmp_path / "plain", pooling={})
     assert "needs Dense" in refusal("dense") and "how to pool" in refusal("plain")
     assert "lacks the weights" in refusal(with_config("deeper", num_hidden_layers=2))
+    (tmp_path / "deeper/model.safetensors").unlink()
+    assert "weights as safetensors" in refusal("deeper")
     classes = {"AutoConfig": "code.Config", "AutoModel": "code.Model"}
     with_config("remote", model_type="unheard-of", auto_map=classes)
     (tmp_path / "remote/code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoTokenizer
 from specfed_mpi.documents.passages import PassageStore
 from specfed_mpi.documents.progress import Progress
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.checkpoints.files import locate, reading
+from specfed_mpi.models.checkpoints.files import ModelFiles, locate, reading
 
 _MODULES, _LIMITS = "modules.json", "sentence_bert_config.json"
 _USAGE = "config_sentence_transformers.json"
@@ -51,6 +51,16 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
     return [m for m in _POOLINGS if config.get(f"pooling_mode_{_POOLING_FLAGS.get(m, m)}")]
 
 
+def _safe_weights(files: ModelFiles) -> list[Path]:
+    try:
+        return files.fetch_weights(allow_pickle=False)
+    except InputError:  # Its message suggests --allow-pickle, which does not apply here.
+        raise InputError(
+            f"The embedding model {files.name} needs its weights as safetensors, and they are "
+            "missing. Use a model that has them; if the hub is off, download them first."
+        ) from None
+
+
 class EmbeddingSearch:
     def __init__(self, model: str) -> None:
         with reading(model, "files"):
@@ -58,7 +68,7 @@ class EmbeddingSearch:
             if files.commit:
                 snapshot_download(files.name, revision=files.commit, allow_patterns=_MORE_FILES)
             settings = self._read_settings(model, files.folder)
-            revision = files.revision(files.fetch_weights(allow_pickle=False))
+            revision = files.revision(_safe_weights(files))
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 files.folder, trust_remote_code=False
             )

@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 RUN = [sys.executable, "-m", "specfed_mpi.run"]
 MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 SCRATCH = Path(tempfile.gettempdir(), "specfed-benchmarks")
-RELEASE = "e2a1b15"
+RELEASE = "74a8636"
 DOCUMENT_WORDS = 1700
 
 
@@ -64,8 +64,8 @@ def new_out() -> Path:
     return Path(tempfile.mkdtemp(dir=SCRATCH))
 
 
-def job_command(flags: list[str], out: Path, program: list[str] = RUN) -> list[str]:
-    ranks = len(settings_of(flags).workers) + 1
+def job_command(flags: list[str], out: Path, program: list[str] = RUN, ranks: int = 0) -> list[str]:
+    ranks = ranks or len(settings_of(flags).workers) + 1
     return [MPIRUN, "-n", str(ranks), *program, *flags, "--out", str(out)]
 
 
@@ -82,9 +82,9 @@ def patched(code: str) -> list[str]:
     return [sys.executable, "-c", f"{before}\n{code}\nsys.exit(run.main(sys.argv[1:]))"]
 
 
-def run_ours(flags: list[str], program: list[str] = RUN) -> Path:
+def run_ours(flags: list[str], program: list[str] = RUN, ranks: int = 0) -> Path:
     out = new_out()
-    check_output(job_command(flags, out, program))
+    check_output(job_command(flags, out, program, ranks))
     return out
 
 
@@ -115,7 +115,7 @@ def peer(flags, name, dtype, batch_size):
     return script("peers.py", name, dtype, batch_size, *flags)["speed"]
 
 
-def contest(options, title, ours, others, once=()):
+def contest(options, title, ours, others, once=(), unit="tokens/s"):
     """Runs all in turn, and prints each of `ours` over each other's speed in the same turn.
 
     Those in `once` are too slow to repeat, and far behind.
@@ -130,7 +130,7 @@ def contest(options, title, ours, others, once=()):
                 speeds[name].append(run())
                 seconds[name] = time.perf_counter() - began
     for name, values in speeds.items():
-        line = f"  {name:32} {statistics.median(values):8.2f} tokens/s, n={len(values)}"
+        line = f"  {name:32} {statistics.median(values):8.2f} {unit}, n={len(values)}"
         line += f" of {seconds[name]:.0f} s"
         for own in (own for own in ours if own in speeds and name in others):
             ratios = [first / other for first, other in zip(speeds[own], values, strict=False)]

@@ -24,7 +24,7 @@ from specfed_mpi.models.passes.runner import Feed
 from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.models.text.vocabulary import Vocabulary
 from specfed_mpi.protocols.exact import Race
-from specfed_mpi.protocols.types import Draws, Place, Sampling
+from specfed_mpi.protocols.types import Draws, NoiseKey, Sampling
 from specfed_mpi.records.metrics import read_table
 from specfed_mpi.transport.wire import Wire
 
@@ -66,8 +66,8 @@ def verify_seconds(options, name, context):
     print(f"  {name} takes the route '{model.route.name}'.", *footprint.notes, flush=True)
     runner = model.runner(view, blocks=blocks_for(context) + 2, states=0)
     runner.cache.admit(0, list(range(2, 2 + context)))
-    race = Race(Wire(2, len(ids)), 10, 32, view.ids, uses_triton=options.mode != "plain")
-    places = [Place(0, 0, 0, position) for position in range(5)]
+    race = Race(Wire(len(ids)), 10, 32, view.ids, uses_triton=options.mode != "plain")
+    places = [NoiseKey(0, 0, 0, position) for position in range(5)]
 
     def verify():
         race.answer(Draws(Sampling(), runner.logits([Feed(0, (5,) * 5, 5)]), places, ids), 1)

@@ -6,48 +6,57 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from common import contest, patched, run_ours, speed_of, workload
+from distant import over
 
 IMPORTS = """
-from specfed_mpi.models.passes import cache
-from specfed_mpi.models.passes import llama
+from specfed_mpi.models.passes import cache, llama
 from specfed_mpi.models.cpu import squeezed
 from specfed_mpi.transport import bell
 from specfed_mpi.protocols import exact
-from specfed_mpi.drafting import guesser, policy
+from specfed_mpi.drafting import guesser, policy, scouting
 from specfed_mpi.system import resources
 """
-NO_SHARING = "cache.BlockCache._publish = lambda *_: None"
-NO_TURNS = (
-    "resources._turns = lambda *_: [[0], [1]]; resources._threads = lambda m, _: m.cores // 2"
-)
-NO_SCOUTS = "policy.AdaptivePolicy._scouts = lambda *_: []"
-NO_NGRAMS = "guesser.ngram_guess = lambda *_: None"
-NO_SHORT_ROUTE = "llama.fits = lambda _: False"
-NO_TREES = "exact._MOST_GUESSES = 1"
-NO_TWELVE_BITS = "squeezed.find_strays = lambda _: None"
-NO_BELL = "bell.sys = type('Elsewhere', (), {'platform': ''})"
 
-SINGLE = {
-    "no prefix sharing": NO_SHARING,
-    "cores split between the workers": NO_TURNS,
-    "no scouts": NO_SCOUTS,
-    "no trees": NO_TREES,
-    "no n-grams": NO_NGRAMS,
-    "transformers' own layers": NO_SHORT_ROUTE,
-    "16-bit weights": NO_TWELVE_BITS,
-    "polling": NO_BELL,
+
+def near(flags, program):
+    return speed_of(run_ours(flags, program))
+
+
+def without_draft(flags, program):
+    return near([*flags, "--draft", "none"], program)
+
+
+distant = partial(over, "100ms")
+# Each lever has the code that turns it off, and the way of running in which it should pay.
+LEVERS = {
+    "scouts": ("scouting.Scouting._scouts = lambda *_: []", without_draft),
+    "trees": ("exact._MOST_GUESSES = 1", distant),
+    "drafting ahead": ("policy.draft_ahead = lambda *_: None", distant),
+    "stages": ("policy._DISTANT_SECONDS = 1e9", distant),
+    "n-grams": ("guesser.ngram_guess = lambda *_: None", near),
+    "prefix sharing": ("cache.BlockCache._publish = lambda *_: None", near),
+    "turns": (
+        "resources._turns = lambda *_: [[0], [1]]; resources._threads = lambda m, _: m.cores // 2",
+        near,
+    ),
+    "fused layers": ("llama.fits = lambda _: False", near),
+    "12-bit weights": ("squeezed.find_strays = lambda _: None", near),
+    "the bell": ("bell.sys = type('Elsewhere', (), {'platform': ''})", near),
 }
-BATCH = {name: SINGLE[name] for name in list(SINGLE)[:2]}
 
 
-def speed(flags, patch):
-    return speed_of(run_ours(flags, patched(IMPORTS + patch)))
+def main(data, *names):
+    flags = [*workload(Path(data), "wmt14", 4), "--batch-size", "1"]
+    chosen = {name: LEVERS[name] for name in names or LEVERS}
+    for run in dict.fromkeys(run for _, run in chosen.values()):
+        others = {
+            f"no {name}": partial(run, flags, patched(IMPORTS + patch))
+            for name, (patch, way) in chosen.items()
+            if way is run
+        }
+        ours = {"all on": partial(run, flags, patched(IMPORTS))}
+        contest(SimpleNamespace(repeats=3, skip=[]), ", ".join(others), ours, others)
 
 
 if __name__ == "__main__":
-    for prompts, batch_size, levers, repeats in [(4, 1, SINGLE, 3), (32, 32, BATCH, 1)]:
-        levers = {name: levers[name] for name in sys.argv[2:] or levers if name in levers}
-        flags = [*workload(Path(sys.argv[1]), "wmt14", prompts), "--batch-size", str(batch_size)]
-        others = {name: partial(speed, flags, patch) for name, patch in levers.items()}
-        options = SimpleNamespace(repeats=repeats, skip=[])
-        contest(options, f"Batch {batch_size}", {"all on": partial(speed, flags, "")}, others)
+    main(*sys.argv[1:])

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.protocols.noise import Stream, exponential
-from specfed_mpi.protocols.types import Place
+from specfed_mpi.protocols.types import NoiseKey
 
 
 class TransformersModel:
@@ -73,7 +73,7 @@ def ensemble_loop(models, batch, settings, end, draws_one_model):
                 w * m.probabilities(tokens, mask)
                 for w, m in zip(settings.weights, models, strict=True)
             )
-        places = [Place(settings.seed, index, 0, position) for index in indices]
+        places = [NoiseKey(settings.seed, index, 0, position) for index in indices]
         chosen = (p / noise_like(p, places)).argmax(-1)
         yield dict(zip(indices, ([token] for token in chosen.tolist()), strict=True))
         rows = (chosen != end).nonzero()[:, 0]

@@ -17,7 +17,7 @@ run.prepare_environment()
 
 import torch  # noqa: E402
 
-from specfed_mpi.drafting import guesser, policy  # noqa: E402
+from specfed_mpi.drafting import guesser, scouting  # noqa: E402
 from specfed_mpi.models.loading import LocalModel  # noqa: E402
 from specfed_mpi.protocols.exact import Race  # noqa: E402
 from specfed_mpi.protocols.types import Guess  # noqa: E402
@@ -33,7 +33,7 @@ def simulate(acceptance):
         ]
 
     Race.guesses = guesses
-    policy.AdaptivePolicy._scouts = lambda *_: []
+    scouting.Scouting._scouts = lambda *_: []
     guesser.ngram_guess = lambda *_: None
 
 

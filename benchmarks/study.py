@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from specfed_mpi.merge import merge
 from specfed_mpi.protocols.noise import Stream, exponential
-from specfed_mpi.protocols.types import Place
+from specfed_mpi.protocols.types import NoiseKey
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.records.metrics import read_table
 
@@ -64,7 +64,7 @@ def exact(flags, out):
             m(torch.tensor([inputs]), logits_to_keep=len(tokens)).logits[0].softmax(-1)
             for m in models
         )
-        places = [Place(0, row["index"], 0, position) for position in range(len(tokens))]
+        places = [NoiseKey(0, row["index"], 0, position) for position in range(len(tokens))]
         best = (p / exponential(places, Stream.RACE, torch.arange(p.shape[1]))).argmax(-1)
         mismatches += (best != torch.tensor(tokens)).sum().item()
     positions = read_table(out / "exact", "positions")

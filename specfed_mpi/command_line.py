@@ -18,6 +18,7 @@ _ALTERNATIVES = [
     ({"prompts", "prompt"}, {"dataset", "subset", "split"}),
     ({"prompts", "prompt", "dataset"}, {"prompts", "prompt", "dataset"}),
     ({"template", "template_file"}, {"template", "template_file"}),
+    ({"weights", "router"}, {"weights", "router"}),
 ]
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
@@ -52,7 +53,7 @@ def build_parser(program: str, description: str) -> Parser:
         elif _is_list(name):
             # Repeating a flag overrides it, as job scripts need, except where texts add up.
             shape |= {"nargs": "+", "action": "extend" if name in ("prompt", "stop") else "store"}
-        elif field.default not in (None, "", {}):
+        elif field.default not in (None, "", {}) and "(default" not in text:
             text += f" (default: {field.default})"
         groups[title].add_argument(flag(name), help=text.replace("%", "%%"), **shape)
     return parser
@@ -107,10 +108,15 @@ def settings_from(values: dict[str, Any]) -> Settings:
     try:
         return Settings(**values)
     except ValidationError as error:
-        if isinstance(own := error.errors()[0].get("ctx", {}).get("error"), InputError):
-            raise own from None
+        if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), InputError):
+            raise cause from None
         name, problem = first_problem(error)
         raise InputError(f"{flag(name)} {problem}") from None
+
+
+def _unescaped(text: str) -> str:
+    """A shell has no easy way to type a newline or a tab, as TOML and Python have."""
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
 
 
 def parse_settings(parser: Parser, arguments: list[str]) -> Settings:
@@ -119,6 +125,8 @@ def parse_settings(parser: Parser, arguments: list[str]) -> Settings:
         hint = _suggestion(unknown[0], map(flag, Settings.model_fields))
         raise InputError(f"'{unknown[0]}' is not a flag. {hint}")
     flags = vars(parsed)
-    if "stop" in flags:  # a shell has no easy way to type these, as TOML and Python have
-        flags["stop"] = [re.sub(r"\\([nt\\])", lambda m: _ESCAPES[m[1]], s) for s in flags["stop"]]
+    if "stop" in flags:
+        flags["stop"] = list(map(_unescaped, flags["stop"]))
+    if "passage_template" in flags:
+        flags["passage_template"] = _unescaped(flags["passage_template"])
     return settings_from(overridden({}, flags))

@@ -16,19 +16,24 @@ def main() -> None:
         "Download the models and the data set of a run. Takes the run's own flags.",
     )
     settings = parse_settings(parser, sys.argv[1:])
-    for choice in model_specs(settings, precedent_of(settings)):
-        if (name := choice.name) == "none":
+    for spec in model_specs(settings, precedent_of(settings)):
+        if (name := spec.name) == "none":
             continue
         if os.path.isabs(name) and not os.path.exists(name):
             print(f"Skipped {name}: a folder that is not on this host")
             continue
         with reading(name, "files"):
-            files = locate(name, choice.revision)
+            files = locate(name, spec.revision)
             # A missing library is named here, where there is a network to install it from.
             read_config(name, files.root)
             for part in filter(None, (files, files.base)):
                 part.fetch_weights(settings.allow_pickle)
         print(f"Ready: {name}")
+    if settings.embedding_model:
+        from specfed_mpi.documents.embeddings import EmbeddingSearch
+
+        EmbeddingSearch(settings.embedding_model)
+        print(f"Ready: {settings.embedding_model}")
     if settings.dataset:
         from specfed_mpi.prompts.data_sets import data_set_rows
 

@@ -4,7 +4,7 @@ import sys
 import textwrap
 from collections.abc import Callable
 
-_LONGEST_CAUSE = 800  # characters
+_LONGEST_CAUSE_CHARACTERS = 800
 
 
 class JobEnd(RuntimeError):
@@ -21,6 +21,14 @@ class Stopped(JobEnd):
     exit_code = 75
 
 
+class RequestFailed(JobEnd):
+    """One request cannot go on. The engine gives it an error row, and the others continue."""
+
+
+class BadLogits(RequestFailed):
+    """A model gave NaN or infinite logits at some position."""
+
+
 class Abandoned(Exception):
     """Set-up work was dropped, because another rank has failed."""
 
@@ -32,7 +40,7 @@ def ending(exit_code: int, message: str) -> JobEnd:
 
 def cause_of(error: BaseException) -> str:
     """A library's error on one line, with the errors that led to it."""
-    text = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE)
+    text = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE_CHARACTERS)
     earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return f"{text} ({cause_of(earlier)})" if earlier and str(earlier) not in str(error) else text
 

@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> int:
     exit_code = 0
     try:
         if link.rank:
-            from specfed_mpi.worker.serve import serve
+            from specfed_mpi.worker.host import serve
 
             serve(link, stop)
         elif refusal:

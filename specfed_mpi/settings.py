@@ -22,6 +22,7 @@ DEFAULT_WORKERS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOSSY_PROTOCOLS = ("renormalize", "redistribute")
 PROTOCOLS = ("exact", "dense", *LOSSY_PROTOCOLS)
+DEFAULT_PASSAGE_TEMPLATE = "{passage}\n\nQuestion: {question}"
 PAPER_GAMMA = 4
 PAPER_K = 320
 MAX_GAMMA = 64
@@ -39,7 +40,7 @@ EXACT_SPEED_SETTINGS = {"draft", "gamma", "reach", "cap"}
 REQUEST_SETTINGS = (
     "temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "stop", "samples",
     "logprobs", "weights", "repetition_penalty", "presence_penalty", "frequency_penalty",
-    "logit_bias", "tools", "chat_template_kwargs", "combine",
+    "logit_bias", "tools", "chat_template_kwargs", "combine", "weighting", "router",
 )  # fmt: skip
 PER_WORKER_SETTINGS = ("template", "template_file", "system")
 SPELLINGS = {
@@ -90,11 +91,18 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     workers: Annotated[list[str], Field(min_length=1)] = option(
-        DEFAULT_WORKERS, "models", "MODEL", "hub names, folders or GGUF files, by rank from 1; "
+        DEFAULT_WORKERS, "models", "MODEL", "hub names, folders or GGUF files; "
         "NAME@REVISION pins a hub model (default: SmolLM2-360M-Instruct, SmolLM2-1.7B-Instruct)",
     )  # fmt: skip
     weights: list[float] = option(
         [], "models", "W", "one per worker; scaled to sum to 1 (default: equal)"
+    )
+    weighting: Literal["fixed", "prompt"] | None = option(
+        None, "models", "fixed|prompt", "prompt: multiply each weight by the worker's probability "
+        "of the question (default: prompt if any worker has documents)",
+    )  # fmt: skip
+    router: str | None = option(
+        None, "models", "FILE", "weights for each prompt, from python -m specfed_mpi.router"
     )
     combine: Literal["mean", "product"] = option(
         "mean",
@@ -112,6 +120,18 @@ class Settings(BaseModel):
     )  # fmt: skip
     allow_pickle: bool = option(
         False, "models", "", "load hub weights that exist only as a pickled .bin file"
+    )
+
+    documents: list[str] = option(
+        [], "documents", "PATH", "one per worker: a file or a folder on that worker's host, or none"
+    )
+    passage_template: str = option(
+        DEFAULT_PASSAGE_TEMPLATE, "documents", "TEXT", "a worker's prompt, with {passage}, "
+        r"{question} and maybe {source}; \n is a newline "
+        r"(default: {passage}\n\nQuestion: {question})",
+    )  # fmt: skip
+    embedding_model: str | None = option(
+        None, "documents", "MODEL", "search by this model's embeddings, and not by keywords"
     )
 
     prompts: str | None = option(
@@ -144,7 +164,7 @@ class Settings(BaseModel):
     reference_field: str | None = option(None, "prompts", "NAME", "the expected answer's column")
     references: str | None = option(None, "prompts", "FILE", "expected answers, one per prompt")
     encoding: str = option(
-        "utf-8", "prompts", "NAME", "of the prompt, reference and template files"
+        "utf-8", "prompts", "NAME", "of the prompt, reference, template and document files"
     )
     skip_lines: Annotated[int, Field(ge=0)] = option(
         0, "prompts", "N", "lines to skip at the top of --prompts, such as a title"
@@ -216,7 +236,7 @@ class Settings(BaseModel):
         None, "scoring", "NAME", "score each choice in this column, and answer with the likeliest"
     )
     with_members: bool = option(
-        False, "scoring", "", "also run each worker alone, in OUT/member-RANK, for the report"
+        False, "scoring", "", "also run each worker alone, in OUT/member-N, for the report"
     )
 
     protocol: str = option(
@@ -250,7 +270,7 @@ class Settings(BaseModel):
     )
     device: list[str] = option(
         ["auto"], "speed", "DEVICE", "auto (a GPU if there is one), cpu, cuda or cuda:N; one, or "
-        "one per rank",
+        "one for the draft and one per worker",
     )  # fmt: skip
     gpu_mode: Literal["auto", "plain", "fused", "graphs"] = option(
         "auto", "speed", "MODE", "for GPU ranks: plain (PyTorch alone), fused (kernels), graphs "
@@ -258,7 +278,7 @@ class Settings(BaseModel):
     )  # fmt: skip
     dtype: list[Literal["auto", "float32", "bfloat16", "float16", "int8"]] = option(
         ["auto"], "speed", "TYPE", "arithmetic: auto (float32 on a CPU), float32, bfloat16, "
-        "float16, or on a CPU int8; one, or one per rank",
+        "float16, or on a CPU int8; one, or one for the draft and one per worker",
     )  # fmt: skip
     threads: Positive | None = option(
         None, "speed", "N", "per rank (default: the cores that the rank may use)"
@@ -292,12 +312,20 @@ class Settings(BaseModel):
         index, count = (self.shard or "0/1").split("/")
         return int(index), int(count)
 
+    def documents_of(self, worker: int) -> str | None:
+        path = self.documents[worker] if self.documents else "none"
+        return None if path == "none" else path
+
+    def worker_name(self, worker: int) -> str:
+        """Messages count workers from 1, as --workers lists them."""
+        return f"{self.workers[worker]} (worker {worker + 1})"
+
     @field_validator("*", mode="before")
     @classmethod
     def _in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
         """Only a setting's own words, so that a name or a path stays as it is."""
         name = str(info.field_name)
-        words = {"protocol": PROTOCOLS, "draft": ["none"]}.get(name)
+        words = {"protocol": PROTOCOLS, "draft": ["none"], "documents": ["none"]}.get(name)
         words = words or _words(cls.model_fields[name].annotation)
         if isinstance(value, bool) and "off" in words:
             return words[0] if value else "off"
@@ -311,6 +339,7 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _check_and_complete(self) -> Self:
         self._complete_protocol()
+        self._complete_weighting()
         self._complete_models()
         self._check_prompts()
         self._check_scoring()
@@ -351,6 +380,28 @@ class Settings(BaseModel):
                 if not re.fullmatch(r"\d+|\d*\.?\d+%", k) or not float(k.rstrip("%")):
                     raise InputError(f"{flag(name)} {k}: give a count from 1, or a share like 1%.")
 
+    def _complete_weighting(self) -> None:
+        if self.router is not None:
+            self._refuse(["weights"], "and --router exclude each other.")
+        if self.documents and len(self.documents) != len(self.workers):
+            raise InputError(
+                f"--documents has {len(self.documents)} values. Give {len(self.workers)}: one per "
+                "worker, with none for a worker that has no documents."
+            )
+        has_documents = any(path != "none" for path in self.documents)
+        if not has_documents:
+            self._refuse(["passage_template", "embedding_model"], "needs --documents.")
+        elif self.audit_k:
+            raise InputError("--documents and --audit-k exclude each other.")
+        self.weighting = self.weighting or ("prompt" if has_documents else "fixed")
+        fields = re.findall(r"\{(\w+)\}", self.passage_template)
+        if [name for name in fields if name != "source"] != ["passage", "question"]:
+            raise InputError(
+                "--passage-template needs {passage} and then {question}, once each, since a worker "
+                "is weighted by the question's probability after its passage. The only other "
+                "field is {source}."
+            )
+
     def _complete_models(self) -> None:
         count = len(self.workers)
         self.weights = normalised(self.weights or [1.0] * count, count, self.combine, "--weights")
@@ -371,17 +422,17 @@ class Settings(BaseModel):
             raise InputError(
                 f"--protocol {self.protocol} needs a draft. Add --draft MODEL, a small model."
             )
-        for name, owner, wanted in [
-            ("uplink_k", "worker", count),
-            ("device", "rank", count + 1),
-            ("dtype", "rank", count + 1),
+        for name, owners, wanted in [
+            ("uplink_k", "one per worker", count),
+            ("device", "the draft's, then one per worker", count + 1),
+            ("dtype", "the draft's, then one per worker", count + 1),
         ]:
             values = getattr(self, name)
             if len(values) == 1:
                 setattr(self, name, values * wanted)
-            elif len(values) != wanted and (values or owner == "rank"):
+            elif len(values) != wanted and (values or name != "uplink_k"):
                 raise InputError(
-                    f"{flag(name)} has {len(values)} values. Give 1, or {wanted}: one per {owner}."
+                    f"{flag(name)} has {len(values)} values. Give 1, or {wanted}: {owners}."
                 )
         for device in self.device:
             if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
@@ -402,7 +453,15 @@ class Settings(BaseModel):
     def _check_prompts(self) -> None:
         if sum(map(bool, (self.prompts, self.prompt, self.dataset))) > 1:
             raise InputError("Give only one of --prompts, --prompt and --dataset.")
-        for name in ("prompts", "dataset", "references", "template_file", "out"):
+        for name in (
+            "prompts",
+            "dataset",
+            "references",
+            "template_file",
+            "out",
+            "documents",
+            "router",
+        ):
             if "" in listed(getattr(self, name)):  # usually an unset shell variable
                 raise InputError(f"{flag(name)} is empty.")
         if not self.dataset:

@@ -39,7 +39,11 @@ settings.register_profile(
     max_examples=60,
     phases=[Phase.explicit, Phase.generate],
 )
-settings.load_profile("seeded")
+# FRESH_SEEDS=1 draws new examples on each run, and prints how to repeat a failure.
+settings.register_profile(
+    "fresh", settings.get_profile("seeded"), derandomize=False, print_blob=True
+)
+settings.load_profile("fresh" if os.environ.get("FRESH_SEEDS") else "seeded")
 
 
 def pytest_configure(config):

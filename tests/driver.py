@@ -16,7 +16,7 @@ from specfed_mpi.job.job import run_job
 from specfed_mpi.system.launch import prepare_environment
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.mpi import MpiLink
-from specfed_mpi.worker.serve import serve
+from specfed_mpi.worker.host import serve
 
 
 def run(arguments, link, patches=None):

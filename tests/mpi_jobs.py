@@ -10,14 +10,16 @@ import time
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import driver
 import h5py
 import psutil
 
-from specfed_mpi.command_line import build_parser, parse_settings
+from specfed_mpi.library.launched import LaunchedRanks
+from specfed_mpi.settings import DEFAULT_WORKERS, listed
 from specfed_mpi.transport.local import LocalLink
-from specfed_mpi.worker.serve import Worker
+from specfed_mpi.worker.host import WorkerHost
 
 ROOT = Path(__file__).parent.parent
 # To test another MPI, set this to its launcher and MPI4PY_LIBMPI to its library.
@@ -104,13 +106,13 @@ class World:
     def __init__(self, folder):
         self._folders = (folder / f"run-{number}" for number in count())
 
-    def _outcome(self, arguments, patches):
-        workers = len(parse_settings(build_parser("", ""), arguments).workers)
-        return driver.run(arguments, LocalLink(workers + 1, Worker), patches)
+    def _outcome(self, arguments, patches, ranks):
+        return driver.run(arguments, LocalLink(ranks, WorkerHost), patches)
 
-    def attempt(self, patches=None, **options):
+    def attempt(self, patches=None, ranks=None, **options):
         options.setdefault("out", next(self._folders))
-        return Run(Path(options["out"]), **self._outcome(flags(**options), patches))
+        ranks = ranks or len(listed(options.get("workers", DEFAULT_WORKERS))) + 1
+        return Run(Path(options["out"]), **self._outcome(flags(**options), patches, ranks))
 
     def run(self, **options):
         run = self.attempt(**options)
@@ -138,7 +140,7 @@ class MpiWorld(World):
         # Opened for both directions, so that neither blocks if the launch fails.
         self._requests, self._outcomes = (open(pipe, "r+b", 0) for pipe in pipes)  # noqa: SIM115
 
-    def _outcome(self, arguments, patches):
+    def _outcome(self, arguments, patches, ranks):
         assert not patches
         self._requests.write(json.dumps(arguments).encode() + b"\n")
         wait_until(
@@ -154,3 +156,12 @@ class MpiWorld(World):
             assert self._process.wait(30) == 0
         finally:
             kill_tree(self._process)
+
+
+class LocalRanks(LaunchedRanks):
+    """The library's ranks in this process, over the transport's twin."""
+
+    def __init__(self, given, ranks=None):
+        link = LocalLink(ranks or len(given["workers"]) + 1, WorkerHost)
+        with mock.patch("specfed_mpi.library.launched.server_link", lambda: link):
+            super().__init__(given)

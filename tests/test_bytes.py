@@ -12,10 +12,10 @@ import oracle
 import pytest
 import tiny
 import torch
+from bench import DEAR_DRAFT, DISTANT, MEMORY_BOUND, Bench
 from byte_oracle import END, Reader
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_engine import DEAR_DRAFT, DISTANT, MEMORY_BOUND, Bench
 
 from specfed_mpi import report
 

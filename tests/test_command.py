@@ -54,13 +54,13 @@ def test_bad_input_is_said_once(options, tmp_path):
 
 def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path):
     saboteur = (
-        "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.serve as worker\n"
-        "start = worker.Worker.start\n"
+        "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.host as worker\n"
+        "start = worker.WorkerHost.start\n"
         "def slow_then_broken(self, assignment):\n"
         "    time.sleep(5)\n"
         "    start(self, assignment)\n"
-        "    self.scorer.answer = lambda message: bytearray(2**60)\n"
-        "worker.Worker.start = slow_then_broken\n"
+        "    self.responder.respond = lambda *messages: bytearray(2**60)\n"
+        "worker.WorkerHost.start = slow_then_broken\n"
         "sys.exit(run.main(sys.argv[1:]))"
     )
     arguments = flags(**zoo.job, out=tmp_path / "out", timeout=3)
@@ -74,8 +74,8 @@ def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path
 def test_a_deadlock_ends_in_a_time_out(zoo, tmp_path):
     """The worker waits for a message that nobody sends, and so still beats."""
     saboteur = (
-        "import sys, specfed_mpi.run as run, specfed_mpi.worker.serve as worker\n"
-        "worker.Worker.describe = lambda self, choice: self._link.receive()\n"
+        "import sys, specfed_mpi.run as run, specfed_mpi.worker.host as worker\n"
+        "worker.WorkerHost.describe = lambda self, choice: self._link.receive()\n"
         "sys.exit(run.main(sys.argv[1:]))"
     )
     arguments = flags(workers=zoo.workers[0], out=tmp_path / "out", timeout=2)
@@ -85,8 +85,8 @@ def test_a_deadlock_ends_in_a_time_out(zoo, tmp_path):
 
 def test_one_ranks_failure_ends_the_others_downloads(zoo, tmp_path):
     stalled = (
-        "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.serve as serve\n"
-        "serve.Worker.fetch = lambda self: time.sleep(3600) if self._link.rank == 1 else 1 / 0\n"
+        "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.host as host\n"
+        "host.WorkerHost.fetch = lambda s: time.sleep(3600) if s._link.rank == 1 else 1 / 0\n"
         "sys.exit(run.main(sys.argv[1:]))"
     )
     arguments = flags(**zoo.job, out=tmp_path / "out")

@@ -6,13 +6,11 @@ import shlex
 
 import driver
 import pytest
-from mpi_jobs import ROOT
+from mpi_jobs import ROOT, LocalRanks
 from test_report import call
 
-from specfed_mpi.library.session import QuietConsole, Session
-from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.local import LocalLink
-from specfed_mpi.worker.serve import Worker
+from specfed_mpi.worker.host import WorkerHost
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 REQUEST = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 4}
@@ -30,19 +28,9 @@ def snippets(page, language):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/recipes.md"])
 def test_python_snippets(zoo, page, tmp_path, monkeypatch, capsys):
-    class LocalRanks:
-        def __init__(self, given):
-            self._session = Session(LocalLink(3, Worker), StopSignal(), QuietConsole(print, False))
-            self._session.load(given | {"workers": zoo.workers})
-
-        def call(self, method, *arguments):
-            return getattr(self._session, method)(*arguments)
-
-        def close(self):
-            self._session.unload()
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("specfed_mpi.library.spawned.SpawnedRanks", LocalRanks)
+    ranks = lambda given: LocalRanks(given | {"workers": zoo.workers})  # noqa: E731
+    monkeypatch.setattr("specfed_mpi.library.spawned.SpawnedRanks", ranks)
     names = {}
     for snippet in snippets(page, "python"):
         exec(snippet, names)
@@ -63,7 +51,7 @@ def test_shell_snippets(zoo, number, tmp_path, monkeypatch):
             continue
         short = [] if "--choices-field" in words else ["--max-new-tokens", "8"]
         arguments = ["--workers", *zoo.workers, *words[6:], *short]
-        outcome = driver.run(arguments, LocalLink(int(words[2]), Worker))
+        outcome = driver.run(arguments, LocalLink(int(words[2]), WorkerHost))
         assert outcome["code"] == 0 and "Not run" not in outcome["output"], outcome["output"]
 
 

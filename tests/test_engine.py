@@ -1,8 +1,6 @@
 """The scheduler and the drafting policy, driven directly over the in-process transport."""
 
 import functools
-import random
-from datetime import datetime
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,89 +8,14 @@ import oracle
 import pytest
 import tiny
 import torch
+from bench import ARITHMETIC_BOUND, DEAR_DRAFT, DISTANT, LETTERS, MEMORY_BOUND, NEAR, Bench
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specfed_mpi.drafting import staging
-from specfed_mpi.engine.describing import describe
-from specfed_mpi.engine.federation import Federation
-from specfed_mpi.engine.request import DRAFT
-from specfed_mpi.job.resuming import model_specs
 from specfed_mpi.models.passes.cache import BLOCK, blocks_for
 from specfed_mpi.models.passes.runner import Feed, Runner
-from specfed_mpi.prompts.selection import Selection
-from specfed_mpi.settings import Settings
 from specfed_mpi.system.resources import LogitLimits
-from specfed_mpi.system.signals import StopSignal
-from specfed_mpi.transport.local import LocalLink
-from specfed_mpi.worker.serve import Worker
-
-LETTERS = "".join(random.Random(0).choices("gjkvwxz", k=400))  # a token each
-
-
-class Bench:
-    """An engine, with its workers' insides in reach."""
-
-    def __init__(self, zoo, costs=None, **options):
-        """costs: (seconds for a pass, seconds for a row) of the link, the draft and each worker."""
-        self.settings = Settings(**{"workers": zoo.workers, "draft": zoo.draft} | options)
-        link = LocalLink(len(self.settings.workers) + 1, Worker)
-        federation = Federation(link, StopSignal())
-        self.deployment = describe(self.settings, federation, model_specs(self.settings))
-        self.engine, self.rounds = self.deployment.engine, []
-        policy = self.engine.policy
-        self.caches = {n: w.scorer.reader.runner.cache for n, w in enumerate(link.workers)}
-        if draft := policy.guesser.draft:
-            self.caches[DRAFT] = draft.reader.runner.cache
-        if costs:  # stands in for the clock, since tiny models all cost the same
-            policy.forecast.critical_path = sum  # they take turns, as real workers do
-            policy.forecast.link, draft.cost, *each = (SteadyCost(*pair) for pair in costs)
-            policy.forecast.workers = (each[:1] * len(link.workers) + each)[-len(link.workers) :]
-
-    def add(self, rows):
-        intake = self.deployment.intake(self.settings, datetime.now())
-        self.engine.add(intake.requests(Selection(self.settings, rows)))
-
-    def run(self, rows):
-        self.add(rows)
-        finished, engine, self.rounds = [], self.engine, []
-        while not engine.is_idle:
-            step = engine.step()
-            finished += step.finished
-            self.rounds += filter(None, [step.round])
-            if step.round and not (
-                step.finished or engine._rounds or engine._workers._next.released
-            ):
-                for model, cache in self.caches.items():
-                    longest = (b.blocks for s in cache.sequences.values() for b in s.branches[:1])
-                    assert len(set().union(*longest)) <= engine.scheduler.ledgers[model].used
-        return sorted(finished, key=lambda s: (s.request.prompt.index, s.sample))
-
-    def asked(self):
-        """For each round that scored anything, whether each worker took part."""
-        taking_part = (tuple(map(bool, report.flight.positions)) for report in self.rounds)
-        return list(filter(any, taking_part))
-
-    def rows_run(self, worker=0):
-        return sum(report.flight.replies[worker].rows for report in self.rounds)
-
-
-class SteadyCost:
-    def __init__(self, floor, slope):
-        self.floor, self.slope = floor, slope
-
-    def __call__(self, rows):
-        return max(self.floor, self.slope * rows) + 1e-3 * self.slope * rows if rows else 0
-
-    def observe(self, rows, seconds):
-        pass
-
-
-NEAR = (1e-4, 0)
-DISTANT = [(0.1, 0), (0.002, 0.0001), (0.002, 0.002), (0.004, 0.004)]
-MEMORY_BOUND = [NEAR, (0.002, 0.0001), (0.02, 0.001), (0.5, 0.02)]
-ARITHMETIC_BOUND = [NEAR, (0.01, 0.01), (0.02, 0.02), (0.02, 0.02)]
-DEAR_DRAFT = [NEAR, (9, 9), (0.1, 0.001), (0.1, 0.001)]
 
 OWN_SETTINGS = [
     {},
@@ -116,6 +39,7 @@ requests = st.tuples(
     st.integers(1, 2),
     st.sampled_from([1, 2, 9, LONGEST, LONGEST]),
     st.sampled_from([None, 2]),
+    st.sampled_from([None, None, None, 0, 1, 3, 8]),  # The request is aborted at this step.
 )
 
 
@@ -127,9 +51,10 @@ requests = st.tuples(
     st.sampled_from([0, 2, 8, MEMORY_BOUND, MEMORY_BOUND, DEAR_DRAFT, DISTANT, DISTANT]),
     st.sampled_from([1, 10]),
     st.sampled_from([4_000, 2**28]),
+    st.sampled_from([BLOCK, 1024]),
 )
 def test_any_mix_gives_the_oracles_tokens_and_frees_every_block(
-    zoo, calls, batch_size, cache_tokens, drafting, reach, held_bytes
+    zoo, calls, batch_size, cache_tokens, drafting, reach, held_bytes, prompt_piece
 ):
     options = {"batch_size": batch_size, "cache_tokens": cache_tokens, "reach": reach, "seed": 5}
     options |= {"gamma": drafting} if isinstance(drafting, int) else {"costs": drafting}
@@ -137,23 +62,30 @@ def test_any_mix_gives_the_oracles_tokens_and_frees_every_block(
     with (
         mock.patch("specfed_mpi.worker.reader.logit_limits", lambda _: limits),
         mock.patch("specfed_mpi.models.loading.logit_limits", lambda _: limits),
+        mock.patch("specfed_mpi.system.resources._CPU_PIECE", prompt_piece),
     ):
         bench = Bench(zoo, **options)
     for call in calls:
         rows = [
             {"prompt": prompt, "seed": 5, "n": n, "max_tokens": limit, "logprobs": top}
             | OWN_SETTINGS[own]
-            for prompt, own, n, limit, top in call
+            for prompt, own, n, limit, top, _ in call
         ]
-        assert [sequence.tokens for sequence in bench.run(rows)] == [
-            truth(tuple(zoo.workers), prompt, own, sample)[:limit]
-            for prompt, own, n, limit, _ in call
-            for sample in range(n)
-        ]
-    assert {ledger.used for ledger in bench.engine.scheduler.ledgers.values()} == {0}
-    bench.run([{"prompt": "a", "max_tokens": 1}])  # its round carries the last releases
-    for model, cache in bench.caches.items():
-        assert cache.used_blocks == len(cache.sequences) == (model != DRAFT)
+        # Half of the requests arrive while the others' rounds are in flight.
+        ids = bench.add(rows[: len(rows) // 2])
+        for step in range(9):
+            ids += bench.add(rows[len(ids) :]) if step == 2 else []
+            for request_id, (*_, aborted_at) in zip(ids, call, strict=False):
+                if aborted_at == step:
+                    bench.engine.abort(request_id)
+            bench.step()
+        found = {(s.request.id, s.sample): s.symbols for s in bench.finish()}
+        for request_id, (prompt, own, n, limit, _, aborted_at) in zip(ids, call, strict=True):
+            for sample in range(n):
+                if aborted_at is None or (request_id, sample) in found:
+                    wanted = truth(tuple(zoo.workers), prompt, own, sample)[:limit]
+                    assert found[request_id, sample] == wanted
+    bench.assert_empty()
 
 
 @settings(max_examples=200)
@@ -227,7 +159,7 @@ def test_a_full_cache_puts_sequences_back_and_changes_no_token(zoo, protocol):
     tight, wide = (
         Bench(zoo, protocol=protocol, gamma=3, cache_tokens=size) for size in (288, 2000)
     )
-    assert [s.tokens for s in tight.run(rows)] == [s.tokens for s in wide.run(rows)]
+    assert [s.symbols for s in tight.run(rows)] == [s.symbols for s in wide.run(rows)]
     sizes = [report.batch_size for report in tight.rounds]
     assert sizes[0] == 4 and 1 in sizes and tight.rows_run() > wide.rows_run()
 
@@ -237,7 +169,7 @@ def test_interleaved_prefixes_are_computed_once(zoo, batch_size):
     prefixes = [f"{n}{LETTERS[:300]}" for n in range(4)]
     bench = Bench(zoo, gamma=0, batch_size=batch_size, cache_tokens=3000, max_new_tokens=3)
     finished = bench.run([prefixes[n % 4] + chr(65 + n) for n in range(16)])
-    read = [(*s.workers[0].prompt, *s.tokens[:-1]) for s in finished]
+    read = [(*s.request.tokens[0], *s.symbols[:-1]) for s in finished]
     assert bench.rows_run() == len({text[:end] for text in read for end in range(1, len(text) + 1)})
     assert max(report.batch_size for report in bench.rounds) == batch_size
 
@@ -257,15 +189,15 @@ def test_a_sample_too_large_for_the_cache_fails_alone(world, zoo):
     assert len(again.table("positions")["token"]) == 80
 
 
-def test_a_cancelled_engine_starts_clean(zoo):
+def test_an_engine_that_is_reset_starts_clean(zoo):
     bench = Bench(zoo, costs=MEMORY_BOUND, batch_size=2, cache_tokens=256, seed=5)
     for steps in (1, 2, 5):
         bench.add(PROMPTS)
         for _ in range(steps):
             bench.engine.step()
-        bench.engine.cancel()
+        bench.engine.reset()
         (sequence,) = bench.run([{"prompt": PROMPTS[3], "max_tokens": LONGEST}])
-        assert sequence.tokens == truth(tuple(zoo.workers), PROMPTS[3], 0, 0)
+        assert sequence.symbols == truth(tuple(zoo.workers), PROMPTS[3], 0, 0)
 
 
 def sources(sequences):
@@ -278,7 +210,7 @@ def test_the_policy_scouts_when_the_slow_worker_has_rows_to_spare(zoo):
     assert set(bench.asked()) == {(True, False), (False, True)}
     assert {"draft", "worker"} <= sources(finished)
     slow_rounds = bench.asked().count((False, True))
-    assert slow_rounds < 0.7 * sum(len(sequence.tokens) for sequence in finished)
+    assert slow_rounds < 0.7 * sum(len(sequence.symbols) for sequence in finished)
 
 
 def test_the_policy_does_not_draft_when_every_row_costs(zoo):
@@ -294,28 +226,28 @@ def test_a_distant_link_gets_rounds_in_flight_and_trees(zoo):
     in_flight = []
     while not bench.engine.is_idle:
         bench.engine.step()
-        in_flight.append(len(bench.engine._rounds) + 1)
-    assert max(in_flight) > 1
+        in_flight.append(len(bench.engine.pipeline.rounds) + 1)
+    assert max(in_flight) > 1 and bench.link.checks_in_flight
     plans, plan = [], bench.engine.policy.plan
-    bench.engine.policy.plan = lambda sequences: plans.append(plan(sequences)) or plans[-1]
+    bench.engine.policy.plan = lambda *arguments: plans.append(plan(*arguments)) or plans[-1]
     bench.run([{"prompt": "the fox", "n": 1}])
-    depths = [[len(spot.path) for spot in own] for one in plans for own in one.spots.values()]
+    depths = [[len(at.path) for at in tree] for one in plans for tree in one.positions.values()]
     assert any(len(set(own)) < len(own) for own in depths)
 
 
 def test_the_draft_works_ahead_only_while_a_distant_round_is_out(zoo, monkeypatch):
     def steps_ahead(costs):
         bench, ahead = Bench(zoo, costs=costs, batch_size=1, seed=5), []
-        guesser, use_the_wait = bench.engine.policy.guesser, bench.engine.policy.use_the_wait
+        guesser, draft_ahead = bench.engine.policy.guesser, bench.engine.policy.draft_ahead
 
         def watched(*arguments):
             before = guesser.draft.reader.runner.rows_computed
-            use_the_wait(*arguments)
+            draft_ahead(*arguments)
             ahead.append(guesser.draft.reader.runner.rows_computed - before)
 
-        bench.engine.policy.use_the_wait = watched
+        bench.engine.policy.draft_ahead = watched
         (sequence,) = bench.run([{"prompt": PROMPTS[3], "max_tokens": LONGEST}])
-        assert sequence.tokens == truth(tuple(zoo.workers), PROMPTS[3], 0, 0)
+        assert sequence.symbols == truth(tuple(zoo.workers), PROMPTS[3], 0, 0)
         return sum(ahead)
 
     monkeypatch.setattr(staging, "time", SimpleNamespace(perf_counter=lambda: 0))

@@ -26,7 +26,7 @@ from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, proved_hash
 from specfed_mpi.protocols.sampling import _outside_nucleus
-from specfed_mpi.protocols.types import Place
+from specfed_mpi.protocols.types import NoiseKey
 
 pytest.importorskip("triton")
 
@@ -257,7 +257,7 @@ def test_tritons_hash_is_used_only_if_it_is_the_cpus(device, monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize("uses_triton", [False, True])
 def test_noise_is_the_cpus(uses_triton):
-    ids, noise = torch.arange(152_000), partial(exponential, [Place(7, 3, 1, 5)], Stream.RACE)
+    ids, noise = torch.arange(152_000), partial(exponential, [NoiseKey(7, 3, 1, 5)], Stream.RACE)
     torch.testing.assert_close(noise(ids.cuda(), uses_triton).cpu(), noise(ids), atol=0, rtol=1e-6)
 
 

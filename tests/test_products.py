@@ -5,7 +5,7 @@ import json
 import numpy as np
 import oracle
 import pytest
-from test_engine import MEMORY_BOUND, Bench
+from bench import MEMORY_BOUND, Bench
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_product_equals_the_oracle_whatever_the_draft_and_batch(world, zoo, op
     for speed in ({"gamma": 0}, {"gamma": 4, "batch_size": 2, "reach": 1, "cap": 1}):
         assert world.run(**zoo.job | job, **speed).tokens == wanted
     bench = Bench(zoo, [*MEMORY_BOUND, MEMORY_BOUND[1]][: len(workers) + 1], batch_size=1, **job)
-    assert [sequence.tokens for sequence in bench.run(zoo.prompts)] == wanted
+    assert [sequence.symbols for sequence in bench.run(zoo.prompts)] == wanted
 
 
 def test_products_and_means_share_a_batch_with_their_logprobs(mpi_world, zoo, tmp_path):

@@ -16,25 +16,26 @@ from specfed_mpi.protocols.likelihoods import Likelihoods, MeanInquiry, look_up
 from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, uniform
 from specfed_mpi.protocols.paper import Uplink, verify
 from specfed_mpi.protocols.sampling import probabilities
-from specfed_mpi.protocols.types import Draws, Place, Sampling, SamplingParams
+from specfed_mpi.protocols.types import Draws, NoiseKey, Sampling, SamplingParams
+from specfed_mpi.transport.set_up import UplinkConfig
 from specfed_mpi.transport.wire import Wire
 
 seeds = st.integers(0, 2**31)
-WIRE, IDS = Wire(2, 2**17), 2 * np.arange(1000)
+WIRE, IDS = Wire(2**17), 2 * np.arange(1000)
 
 
 def draws_of(logits, sampling, seed=0):
-    places = [Place(seed, 0, 0, position) for position in range(len(logits))]
+    places = [NoiseKey(seed, 0, 0, position) for position in range(len(logits))]
     return Draws(sampling, logits, places, 2 * torch.arange(logits.shape[1]))
 
 
 def sent(race, draws, width):
-    return race.unpack(memoryview(race.pack(race.answer(draws, width))), len(draws.places))
+    return race.unpack(race.pack(race.answer(draws, width)), len(draws.places))
 
 
 def test_noise_values_are_pinned():
     ids = torch.tensor([0, 1, 49151, 200_000])
-    values = exponential([Place(7, 3, 1, 5)], Stream.RACE, ids)[0]
+    values = exponential([NoiseKey(7, 3, 1, 5)], Stream.RACE, ids)[0]
     assert values.tolist() == pytest.approx(
         [0.51474989, 1.2985869, 0.65544238, 0.07582351], rel=1e-6
     )
@@ -62,7 +63,7 @@ def test_no_filter_hides_a_bad_logit(value, column, sampling):
     for half, width in [
         (Race(WIRE, 10, 4, IDS), 1),
         (Race(WIRE, 10, 4, IDS), ASKS),
-        (Uplink(Scheme("dense"), 350, 350, "float32"), 1),
+        (Uplink(UplinkConfig("dense", None, [350], "float32"), 350), 1),
     ]:
         with pytest.raises(JobEnd, match="NaN or infinite"):
             half.answer(draws_of(logits, sampling), width)
@@ -117,13 +118,13 @@ def test_likelihoods_are_those_of_the_whole_distributions(seed, workers, size, t
 
 
 def test_noise_is_uniform_and_independent():
-    base, size = Place(0, 4, 2, 9), 200_000
+    base, size = NoiseKey(0, 4, 2, 9), 200_000
     near = [
         base,
         base._replace(prompt=5),
         base._replace(sample=3),
         base._replace(position=10),
-        Place(0, 2, 4, 9),
+        NoiseKey(0, 2, 4, 9),
     ]
     ids = torch.arange(size)
     rows = [
@@ -138,12 +139,12 @@ def test_noise_is_uniform_and_independent():
         assert (
             stats.chisquare(np.histogram2d(first, other, 16, [[0, 1]] * 2)[0].ravel()).pvalue > 1e-4
         )
-    draws = [uniform(Place(0, 0, 0, position), Stream.ACCEPT) for position in range(5000)]
+    draws = [uniform(NoiseKey(0, 0, 0, position), Stream.ACCEPT) for position in range(5000)]
     assert stats.kstest(draws, "uniform").pvalue > 1e-3
 
 
 def test_noise_is_right_where_the_winners_are():
-    places = [Place(0, 0, 0, position) for position in range(1000)]
+    places = [NoiseKey(0, 0, 0, position) for position in range(1000)]
     least, first = exponential(places, Stream.RACE, torch.arange(50_000)).min(-1)
     assert stats.kstest(least * 50_000, "expon").pvalue > 1e-3
     assert stats.kstest(first / 50_000, "uniform").pvalue > 1e-3
@@ -217,4 +218,4 @@ def test_the_papers_bounds(seed, workers, size, share, sharpness):
 
 def test_an_empty_residual_falls_back_to_the_estimate():
     p, q = torch.tensor([0, 0, 0.5]), torch.tensor([0, 0.5, 0.5])
-    assert verify(p, (1, q), Place(0, 0, 0, 0), is_greedy=False) == 2
+    assert verify(p, (1, q), NoiseKey(0, 0, 0, 0), is_greedy=False) == 2

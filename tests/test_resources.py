@@ -9,7 +9,6 @@ import pytest
 
 from specfed_mpi.drafting import sources
 from specfed_mpi.drafting.costs import Cost
-from specfed_mpi.engine.describing import wants_draft
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.passes.cache import BLOCK
 from specfed_mpi.settings import Settings
@@ -50,7 +49,7 @@ def test_workers_take_turns_only_on_shared_cores(machines, turns, threads):
 def test_on_bytes_workers_of_a_like_size_split_their_cores(sizes, turns, threads):
     models = [None, *(Footprint("", "float32", size * GB, None, 0) for size in sizes)]
     settings = Settings(workers=list("abc"))
-    resources = share_out(settings, [machine(range(8))] * 4, models, 1000, on_bytes=True)
+    resources = share_out(settings, [machine(range(8))] * 4, models, 1000, is_python_heavy=True)
     assert (resources.turns, resources.threads[1:]) == (turns, threads)
 
 
@@ -64,30 +63,6 @@ def test_on_bytes_workers_of_a_like_size_split_their_cores(sizes, turns, threads
 )
 def test_beside_busy_workers_the_draft_takes_the_cores_that_are_left(machines, spare):
     assert share(*machines).spare_threads == spare
-
-
-SHORT_OF_CORES = [machine(range(2))] * 3
-
-
-@pytest.mark.parametrize(
-    ("options", "machines", "samples", "wanted"),
-    [
-        ({}, SHORT_OF_CORES, 1, False),
-        ({}, SHORT_OF_CORES, 10**6, False),
-        ({"batch_size": 1}, SHORT_OF_CORES, 100, True),
-        ({"max_new_tokens": 2000}, SHORT_OF_CORES, 1, True),
-        ({}, SHORT_OF_CORES, None, True),
-        ({}, [machine(range(8))] * 3, 1, True),
-        ({}, [machine(range(2), host) for host in "abc"], 1, True),
-        ({"gamma": 4}, SHORT_OF_CORES, 1, True),
-        ({"protocol": "dense"}, SHORT_OF_CORES, 1, True),
-        ({"draft": "mine"}, SHORT_OF_CORES, 1, True),
-        ({"draft": "mine", "gamma": 0}, SHORT_OF_CORES, 1, False),
-    ],
-)
-def test_the_default_draft_is_left_out_only_where_it_cannot_pay(options, machines, samples, wanted):
-    settings = Settings(**{"max_new_tokens": 64} | options)
-    assert wants_draft(settings, machines, samples) == wanted
 
 
 def test_a_server_without_a_draft_imports_no_model_code():

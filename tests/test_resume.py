@@ -232,7 +232,7 @@ def test_the_record_describes_the_run(world, job):
     run = world.run(**job, gamma=3)
     rounds, positions = run.table("rounds"), run.table("positions")
     with h5py.File(run.folder / "metrics.h5") as file:
-        assert file.attrs["format_version"] == 2
+        assert file.attrs["format_version"] == 3
         assert json.loads(file.attrs["settings"])["gamma"] == 3
         assert json.loads(file.attrs["workers"])[0]["revision"].startswith("content-")
         assert len(json.loads(file.attrs["attempts"])[0]["hosts"]) == 3

@@ -13,9 +13,8 @@ import tiny
 from runners import card_of
 from tokenizers import normalizers
 
-from specfed_mpi.engine.intake import Intake
-from specfed_mpi.engine.score_intake import ScoreIntake
 from specfed_mpi.engine.units import choose_unit
+from specfed_mpi.intake.base import Run
 from specfed_mpi.models.text.spelling import Speller
 from specfed_mpi.models.text.vocabulary import Vocabulary
 from specfed_mpi.prompts.prompt import Prompt
@@ -47,8 +46,8 @@ def models(tmp_path_factory):
 def score_request(workers, prompt, on_progress=lambda: None, **options):
     settings = Settings(workers=workers, score=True, **options)
     cards = dict(enumerate(map(card_of, workers)))
-    intake = Intake(settings, cards, choose_unit(settings, cards), datetime.now())
-    (request,) = ScoreIntake(intake, on_progress).score_requests([prompt], ())
+    intake = choose_unit(settings, cards).intake(Run(settings, datetime.now(), None, on_progress))
+    (request,) = intake.score_requests([prompt], ())
     return request
 
 
@@ -166,10 +165,10 @@ def test_each_window_on_bytes_follows_the_text_before_it(models, monkeypatch, jo
             assert whole.endswith(spelled := b"".join(map(spellings.get, context)))
             assert spelled == whole or len(context) == size // 2
             assert (
-                len(context + tuple(byte_oracle.own_tokens(name, bytes(window.tokens).decode())))
+                len(context + tuple(byte_oracle.own_tokens(name, bytes(window.symbols).decode())))
                 <= size
             )
-        done += bytes(window.tokens)
+        done += bytes(window.symbols)
     assert done == text.encode()
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import oracle
 import pytest
 import tiny
+from bench import LETTERS
 from mpi_jobs import Run
-from test_engine import LETTERS
 from test_resume import STOP_EARLY
 
 from specfed_mpi import report

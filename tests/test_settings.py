@@ -31,7 +31,7 @@ def parse(line):
         ("--protocol renormalize --uplink-k 1 2 3", "one per worker"),
         ("--protocol renormalize --uplink-k 0", "count from 1"),
         ("--protocol dense --workers a b", "needs a draft"),
-        ("--device cpu cpu", "one per rank"),
+        ("--device cpu cpu", "then one per worker"),
         ("--device tpu", "unknown"),
         ("--shard 2/2 --out x", "from 0"),
         ("--shard 0/2", "needs --out"),

@@ -97,9 +97,8 @@ def test_nan_never_becomes_a_token(world, plain, tmp_path):
     with torch.no_grad():
         broken.model.embed_tokens.weight[tokens[5]] = torch.nan
     broken = tiny.save(tmp_path, broken)
-    run = world.attempt(**job(model, workers=[model, broken], weights=[1, 1e-9], gamma=0))
-    assert run.code == 1
-    assert "rank 2 on" in run.output and broken in run.output and "NaN" in run.output
-    assert run.rows == []
+    (row,) = world.run(**job(model, workers=[model, broken], weights=[1, 1e-9], gamma=0)).rows
+    assert row["token_ids"] == tokens[: tokens.index(tokens[5]) + 1]
+    assert row["finish_reason"] == "error" and f"{broken} (worker 2) gave NaN" in row["error"]
     unread = world.run(**job(model, workers=[model, broken], weights=[1, 0], max_new_tokens=40))
     assert unread.tokens == [tokens] and not unread.table("rounds")["scored_positions"][:, 1].any()

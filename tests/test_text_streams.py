@@ -10,10 +10,10 @@ import tiny
 from tokenizers import Tokenizer, decoders, models
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from specfed_mpi.engine.byte_sequence import ByteSequence
-from specfed_mpi.engine.request import Request
 from specfed_mpi.models.text.decoding import Decoder, TextStream
 from specfed_mpi.models.text.spelling import END, Speller
+from specfed_mpi.sequences.byte_sequence import ByteSequence
+from specfed_mpi.sequences.request import Request
 
 WORDS = [*families.WORDS, "🦜", "\n", "日本", "theor", "shel", "  ", "x"]
 STOPS = ["e s", "😀", "\n\n", "the fox", "seal 1", "ß", "本 "]
@@ -133,11 +133,11 @@ def test_bytes_keep_to_the_limit_and_stream_nothing_that_it_takes_back(spellers)
         limit, stops = draw.randint(1, 30), draw.sample(STOPS, draw.randint(0, 2))
         sequence, streamed = written(order, data, limit, stops, (1000, draw.choice([20, 1000])))
         text, token_ids, _ = sequence.output()
-        assert len(token_ids) <= limit and sequence.counted == len(token_ids)
+        assert len(token_ids) <= limit and sequence.output_tokens == len(token_ids)
         assert text.startswith(streamed[-1]) and data.decode().startswith(text)
         assert order[0].spell(token_ids).startswith(text.encode())
         assert not any(stop in text for stop in stops)
-        reasons.add((sequence.finish_reason, sequence.tokens[-1] == END))
+        reasons.add((sequence.finish_reason, sequence.symbols[-1] == END))
     assert len(reasons) == 4
 
 
@@ -156,7 +156,7 @@ def test_near_the_limit_only_the_last_word_waits(spellers):
     assert streamed[len(" the fox sea")].startswith(" the fox sea")
     assert (sequence.output().text, sequence.finish_reason) == (" the fox sea shells", "length")
     ended = [written(spellers, words.encode(), limit)[0] for limit in (5, 6)]
-    assert [(one.output().text, one.finish_reason, one.counted) for one in ended] == [
+    assert [(one.output().text, one.finish_reason, one.output_tokens) for one in ended] == [
         (words, "length", 5),
         (words, "stop", 6),
     ]

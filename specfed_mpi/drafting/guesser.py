@@ -1,80 +1,101 @@
-"""Grows the sequences' trees of guesses, and rates their nodes."""
+"""Grows the sequences' trees of guesses, and says how likely each guess is."""
 
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from specfed_mpi.drafting.costs import Chances
 from specfed_mpi.drafting.sources import DraftModel, ngram_guess
-from specfed_mpi.engine.sequence import Sequence
-from specfed_mpi.engine.tree import Node, Spot
-from specfed_mpi.engine.units import Unit
 from specfed_mpi.protocols.exact import leaders
 from specfed_mpi.protocols.types import Guess
+from specfed_mpi.sequences.sequence import Generation
+from specfed_mpi.sequences.tree import Node, TreePosition
 
-Place = tuple[Sequence, Spot]
+SequencePosition = tuple[Generation, TreePosition]
+
+
+class Symbols(NamedTuple):
+    """What drafting needs to know of the ensemble's symbols, which are tokens or bytes."""
+
+    members: Container[int]
+    per_token: int  # A token has about this many symbols.
+    rows_each: float  # A guessed symbol adds about this many rows to a worker's pass.
+    ngram_lengths: tuple[int, ...]  # The n-gram search tries these lengths in turn.
 
 
 @dataclass
 class Guesser:
     draft: DraftModel | None
     chances: Chances
-    unit: Unit
+    symbols: Symbols
 
     def chance(self, node: Node) -> float:
+        """The chance that a node's guess is right, if its parent's is."""
         return self.chances.of(node.guess.evidence) if node.guess else 1.0
 
+    def children(self, sequence: Generation, position: TreePosition) -> list[TreePosition]:
+        """The positions after this one that a model may read, the likeliest first."""
+        path, node, survival = position
+        if not node.children or len(path) >= sequence.guess_room:
+            return []
+        left, children = 1.0, []
+        for chance, symbol in sorted((-self.chance(c), s) for s, c in node.children.items()):
+            left -= (share := min(-chance, left))
+            if symbol not in sequence.end_symbols:
+                child = node.children[symbol]
+                children.append(TreePosition((*path, symbol), child, survival * share))
+        return children
+
+    def likeliest_path(self, sequence: Generation, least: float = 0.0) -> list[TreePosition]:
+        """Follows the best guesses from the root while their joint chance is above `least`."""
+        path = [TreePosition((), sequence.root)]
+        while (children := self.children(sequence, path[-1])) and children[0].survival > least:
+            path.append(children[0])
+        return path
+
+    def can_draft(self, sequence: Generation, position: TreePosition) -> bool:
+        if not self.draft or position.node.is_drafted:
+            return False
+        return self.draft.can_read(sequence, position.path)
+
+    def adopt_answers(self, sequence: Generation) -> None:
+        """Where some workers have answered, their best symbols replace the earlier guesses."""
+        nodes = [sequence.root]
+        while nodes:
+            if len((node := nodes.pop()).answers) > node.answers_rated:
+                self._replace_guesses(node, leaders(sequence.request.params, node.answers))
+            nodes += node.children.values()
+
+    def _replace_guesses(self, node: Node, guesses: list[Guess]) -> None:
+        earlier = node.children
+        for child in earlier.values():
+            if child.guess and child.guess.source != "worker" and not node.answers_rated:
+                self.chances.observe(child.guess.evidence, child.guess.token == guesses[0].token)
+        node.answers_rated, node.is_drafted, node.is_matched = len(node.answers), True, True
+        node.children = {guess.token: earlier.get(guess.token) or Node(guess) for guess in guesses}
+        for guess in guesses:
+            if kept := node.children[guess.token].guess:
+                kept.evidence = guess.evidence
+
     def _suggest(self, node: Node, guess: Guess) -> Node:
+        """Two sources may guess the same symbol, which then has the better evidence."""
         child = node.child(guess)
         if child.guess is not guess and self.chances.of(guess.evidence) > self.chance(child):
             child.guess = guess
         return child
 
-    def _revise(self, sequence: Sequence, node: Node) -> None:
-        """The workers that have answered know better than any other source."""
-        guesses, earlier = leaders(sequence.request.params, node.answers), node.children
-        for child in earlier.values():
-            if child.guess and child.guess.source != "worker" and not node.heard:
-                self.chances.observe(child.guess.evidence, child.guess.token == guesses[0].token)
-        node.heard, node.is_drafted, node.is_matched = len(node.answers), True, True
-        node.children = {guess.token: earlier.get(guess.token) or Node(guess) for guess in guesses}
-        for guess in guesses:
-            if own := node.children[guess.token].guess:
-                own.evidence = guess.evidence
+    def add_ngram_guess(self, sequence: Generation, position: TreePosition) -> None:
+        if not position.node.is_matched and len(position.path) < sequence.guess_room:
+            position.node.is_matched = True
+            guess = ngram_guess(sequence, position.path, self.symbols.ngram_lengths)
+            if guess and guess.token in self.symbols.members:
+                self._suggest(position.node, guess)
 
-    def below(self, sequence: Sequence, spot: Spot) -> list[Spot]:
-        """The children that a model may read, the likeliest first."""
-        path, node, survival = spot
-        if len(node.answers) > node.heard:
-            self._revise(sequence, node)
-        if not node.children or len(path) >= sequence.reach:
-            return []
-        left, spots = 1.0, []
-        for chance, symbol in sorted((-self.chance(c), s) for s, c in node.children.items()):
-            left -= (share := min(-chance, left))
-            if symbol not in sequence.ends:
-                spots.append(Spot((*path, symbol), node.children[symbol], survival * share))
-        return spots
-
-    def likeliest_way(self, sequence: Sequence, least: float = 0.0) -> list[Spot]:
-        way = [Spot((), sequence.root)]
-        while (below := self.below(sequence, way[-1])) and below[0].survival > least:
-            way.append(below[0])
-        return way
-
-    def match(self, sequence: Sequence, spot: Spot) -> None:
-        if not spot.node.is_matched and len(spot.path) < sequence.reach:
-            spot.node.is_matched = True
-            guess = ngram_guess(sequence, spot.path, self.unit.ngram_lengths)
-            if guess and guess.token in self.unit.members:
-                self._suggest(spot.node, guess)
-
-    def can_draft(self, sequence: Sequence, spot: Spot) -> bool:
-        is_open = self.draft and not spot.node.is_drafted
-        return bool(is_open and self.draft and self.draft.can_read(sequence, spot.path))
-
-    def step_draft(self, places: list[Place], with_rivals: bool) -> None:
+    def add_draft_guesses(self, positions: list[SequencePosition], with_rivals: bool) -> None:
+        """Runs the draft model once. Rivals are its second and later choices."""
         assert self.draft
-        runs = self.draft.step([(sequence, spot.path) for sequence, spot in places])
-        for (_, (_, node, _)), run in zip(places, runs, strict=True):
+        runs = self.draft.step([(sequence, position.path) for sequence, position in positions])
+        for (_, (_, node, _)), run in zip(positions, runs, strict=True):
             node.is_drafted = True
             for best, *rivals in run:
                 node.is_drafted, child = True, self._suggest(node, best)

@@ -3,21 +3,21 @@
 import time
 
 from specfed_mpi.drafting.costs import Cost
-from specfed_mpi.engine.request import DRAFT
-from specfed_mpi.engine.sequence import Sequence
 from specfed_mpi.errors import JobEnd
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.protocols.types import Guess
+from specfed_mpi.sequences.request import DRAFT
+from specfed_mpi.sequences.sequence import Generation
 from specfed_mpi.system.threads import use_threads
-from specfed_mpi.worker.reader import Guessing, Path, Reader
+from specfed_mpi.worker.reader import Guessing, Path, Reader, WorkerSequence
 
 
 class DraftModel:
     def __init__(
         self, reader: Reader, card: Card, cost: Cost, guessing: Guessing, threads: tuple[int, int]
     ) -> None:
-        """threads: while the workers wait, and while they work."""
+        """`threads` has the count for when the workers wait, and the one for when they work."""
         self.reader, self._card, self.cost, self._guessing = reader, card, cost, guessing
         self._threads, self._threads_in_use = threads, threads[0]
 
@@ -27,22 +27,25 @@ class DraftModel:
             use_threads(count)
             self._threads_in_use = count
 
-    def can_read(self, sequence: Sequence, path: Tokens) -> bool:
+    def can_read(self, sequence: Generation, path: Tokens) -> bool:
         """A draft with a shorter context than the workers' stops drafting there."""
-        view = sequence.views.get(DRAFT)
-        return bool(view and len(view.prompt) + sequence.held + len(path) <= self._card.context)
+        if not (state := sequence.models.get(DRAFT)):
+            return False
+        return state.prompt_length + sequence.cached_tokens + len(path) <= self._card.context
 
-    def step(self, places: list[tuple[Sequence, Tokens]]) -> list[list[list[Guess]]]:
-        """After each path, the guesses at one or more positions; each follows the last's best."""
+    def step(self, paths: list[tuple[Generation, Tokens]]) -> list[list[list[Guess]]]:
+        """Returns the guesses after each path, as `Reader.draft` does."""
         began, reader, before = time.perf_counter(), self.reader, self.reader.runner.rows_computed
-        for sequence in dict(places):
-            view, sequence.undrafted = sequence.views[DRAFT], 0
-            if not view.is_admitted:
-                params, view.is_admitted = sequence.request.params_of(DRAFT), True
-                reader.admit(sequence.slot, params, sequence.sample, view.prompt)
-            reader.commit(sequence.slot, sequence.news(view))
+        for sequence in dict(paths):
+            state, request, sequence.undrafted = sequence.models[DRAFT], sequence.request, 0
+            if not state.is_admitted:
+                params, state.is_admitted = request.params_of(DRAFT), True
+                reader.admit(
+                    sequence.slot, WorkerSequence(params, sequence.sample, request.tokens[DRAFT])
+                )
+            reader.commit(sequence.slot, sequence.take_unsent(state))
         try:
-            runs = reader.draft([Path(s.slot, path, 1) for s, path in places], self._guessing)
+            runs = reader.draft([Path(s.slot, path, 1) for s, path in paths], self._guessing)
         except JobEnd as error:
             raise JobEnd(f"rank 0 (the draft {self._card.name}): {error}") from None
         # A draft that seems too dear is never timed again, so one stall must not make it seem so.
@@ -51,8 +54,8 @@ class DraftModel:
         return runs
 
 
-def ngram_guess(sequence: Sequence, path: Tokens, lengths: tuple[int, ...]) -> Guess | None:
-    """The symbol that followed the last time that the text ended as it does after the path."""
+def ngram_guess(sequence: Generation, path: Tokens, lengths: tuple[int, ...]) -> Guess | None:
+    """Finds where the text last ended as it does after the path, and guesses what followed."""
     text = sequence.request.characters + sequence.characters + "".join(map(chr, path))
     guess = None
     for level, length in enumerate(lengths, 1):

@@ -1,72 +1,79 @@
-"""Rounds that follow each other down a slow link, for the same sequences."""
+"""Plans stages: rounds for the same sequences that follow each other down a slow link.
+
+Each stage goes on from the guesses of those still in flight, as if they were right.
+"""
 
 import heapq
 import time
 
-from specfed_mpi.drafting.choosing import Choice
 from specfed_mpi.drafting.costs import Forecast
-from specfed_mpi.drafting.guesser import Guesser, Place
-from specfed_mpi.engine.request import DRAFT
-from specfed_mpi.engine.sequence import Sequence
-from specfed_mpi.engine.tree import Spot
+from specfed_mpi.drafting.guesser import Guesser, SequencePosition
+from specfed_mpi.drafting.planner import RoundPlanner
+from specfed_mpi.sequences.request import DRAFT
+from specfed_mpi.sequences.sequence import Generation
+from specfed_mpi.sequences.tree import TreePosition
 
-STAGE_ROWS = 4  # of a sequence
-_GROWTH = 1.3  # a stage's most time on the workers, over that of one row
-_RIVAL_SHARE = 0.5  # of the best undrafted node's chance, below which a stage drafts on first
-_LEAST_AHEAD = 0.02  # the chance of a node that is worth an idle draft's time
+STAGE_ROWS = 4  # A stage has about this many rows for each sequence.
+_GROWTH = 1.3  # A stage may take the workers this many times as long as a single row.
+# A stage drafts deeper before it takes a position below this share of the best undrafted chance.
+_RIVAL_SHARE = 0.5
+_LEAST_CHANCE_AHEAD = 0.02  # An idle draft model spends its time on positions above this chance.
 
 
-class Stage(Choice):
-    """It is kept short, so that the one after a wrong guess need not queue for long."""
+class StagePlanner(RoundPlanner):
+    """A stage is kept short, so that the one after a wrong guess need not queue for long."""
 
     def __init__(self, guesser: Guesser, forecast: Forecast, workers: list[int]) -> None:
         super().__init__(guesser, forecast, workers)
-        self._trip = forecast.round_seconds(workers, 1)
-        self._most_seconds = (self._trip - forecast.link(1)) * _GROWTH
+        self._trip_seconds = self._round_seconds(1)
+        self._most_seconds = (self._trip_seconds - forecast.link(1)) * _GROWTH
 
     @property
-    def price(self) -> float:
-        return self._trip  # for a symbol that was not guessed
+    def seconds_per_symbol(self) -> float:
+        """A symbol that was not guessed costs a whole trip."""
+        return self._trip_seconds
 
     @property
-    def _load(self) -> float:
-        return max(super()._load, STAGE_ROWS)  # the workers would else be idle
+    def _pass_rows(self) -> float:
+        """The first few rows are free, since the workers would otherwise be idle."""
+        return max(super()._pass_rows, STAGE_ROWS)
 
     @property
     def _is_full(self) -> bool:
-        computing = self._forecast.round_seconds(self._workers, self._rows) - self._forecast.link(1)
-        return computing > self._most_seconds
+        return self._round_seconds(self._rows) - self._forecast.link(1) > self._most_seconds
 
-    def _has_time(self, seconds: float) -> bool:
-        return not self._is_full and self._spent + seconds <= self._most_seconds
+    def _has_time_to_draft(self, seconds: float) -> bool:
+        return not self._is_full and self._guessing_seconds + seconds <= self._most_seconds
 
-    def _begin(self, sequence: Sequence, best: Spot) -> None:
-        if not best.path:  # otherwise a round that is out will commit something
+    def _take_first(self, sequence: Generation, best: TreePosition) -> None:
+        """Only the root must be asked about. Otherwise a round in flight will commit something."""
+        if not best.path:
             self._take(sequence, best)
 
-    def _rivals_floor(self) -> float:
-        """Its few rows must not go to rivals before it drafts on."""
-        places = (*self._unanswered.values(), *self._candidates.values())
-        chances = (place[1].survival for place in places if self._guesser.can_draft(*place))
+    def _least_chance_before_drafting(self) -> float:
+        positions = (*self._unanswered.values(), *self._candidates.values())
+        chances = (pair[1].survival for pair in positions if self._guesser.can_draft(*pair))
         return _RIVAL_SHARE * max(chances, default=0.0)
 
 
-def _undrafted(guesser: Guesser, sequence: Sequence) -> list[Place]:
-    places, spots = [], [Spot((), sequence.root)]
-    while spots:
-        if (spot := spots.pop()).survival >= _LEAST_AHEAD:
-            if len(spot.path) < sequence.reach and guesser.can_draft(sequence, spot):
-                places.append((sequence, spot))
-            spots += guesser.below(sequence, spot)
-    return places
+def _undrafted(guesser: Guesser, sequence: Generation) -> list[SequencePosition]:
+    found, positions = [], [TreePosition((), sequence.root)]
+    while positions:
+        if (position := positions.pop()).survival >= _LEAST_CHANCE_AHEAD:
+            if len(position.path) < sequence.guess_room and guesser.can_draft(sequence, position):
+                found.append((sequence, position))
+            positions += guesser.children(sequence, position)
+    return found
 
 
-def draft_ahead(guesser: Guesser, sequences: list[Sequence], until: float) -> None:
-    """While the server would only wait, so that the next stage can leave at once."""
-    read = [s for s in sequences if DRAFT in s.views and s.views[DRAFT].is_admitted]
+def draft_ahead(guesser: Guesser, sequences: list[Generation], until: float) -> None:
+    """Drafts while the server would only wait, so that the next stage can leave at once."""
+    read = [s for s in sequences if DRAFT in s.models and s.models[DRAFT].is_admitted]
+    for sequence in read:
+        guesser.adopt_answers(sequence)
     while guesser.draft:
-        found = (p for s in read if not s.finish_reason for p in _undrafted(guesser, s))
-        places = heapq.nlargest(STAGE_ROWS * len(read), found, key=lambda p: p[1].survival)
-        if not places or time.perf_counter() + guesser.draft.cost(len(places)) / 2 > until:
+        found = (pair for sequence in read for pair in _undrafted(guesser, sequence))
+        best = heapq.nlargest(STAGE_ROWS * len(read), found, key=lambda pair: pair[1].survival)
+        if not best or time.perf_counter() + guesser.draft.cost(len(best)) / 2 > until:
             return
-        guesser.step_draft(places, with_rivals=True)
+        guesser.add_draft_guesses(best, with_rivals=True)

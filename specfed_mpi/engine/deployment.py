@@ -1,7 +1,8 @@
-"""Brings up the models in steps, checking each before the next costs anything."""
+"""Brings up the models in steps, and checks each step before the next costs anything."""
 
-from datetime import datetime
-from functools import cached_property, partial
+import json
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,95 +11,104 @@ from specfed_mpi.drafting.costs import Cost, Forecast
 from specfed_mpi.drafting.guesser import Guesser
 from specfed_mpi.drafting.policy import AdaptivePolicy, FixedPolicy, Policy
 from specfed_mpi.drafting.sources import DraftModel
+from specfed_mpi.engine.documents import WorkersDocuments
 from specfed_mpi.engine.engine import Engine
 from specfed_mpi.engine.federation import Federation
-from specfed_mpi.engine.intake import Intake, Own
-from specfed_mpi.engine.request import DRAFT
-from specfed_mpi.engine.scheduler import Scheduler
-from specfed_mpi.engine.scoring import ScoringEngine
-from specfed_mpi.engine.units import TokenUnit, choose_unit
+from specfed_mpi.engine.scheduler import Capacity
+from specfed_mpi.engine.units import choose_unit
+from specfed_mpi.engine.verifying import Verifier
 from specfed_mpi.engine.workers import Workers
 from specfed_mpi.models.card import Card
-from specfed_mpi.protocols.base import ServerHalf
-from specfed_mpi.protocols.exact import Race
-from specfed_mpi.protocols.paper import Speculation
+from specfed_mpi.sequences.request import DRAFT
 from specfed_mpi.settings import MOST_ROUNDS, Settings
 from specfed_mpi.system.machine import Machine, this_machine
 from specfed_mpi.system.resources import Footprint, share_out
 from specfed_mpi.system.threads import use_threads
-from specfed_mpi.transport.wire import Wire
-from specfed_mpi.worker.reader_config import ReaderConfig
-from specfed_mpi.worker.scorer import Assignment, warm_up
+from specfed_mpi.transport.set_up import Assignment, ReaderConfig
+from specfed_mpi.worker.host import WorkerHost
+from specfed_mpi.worker.responder import warm_up
 
-if TYPE_CHECKING:  # a server without a draft is spared its imports
+if TYPE_CHECKING:  # A server without a draft is spared this import.
     from specfed_mpi.models.loading import LocalModel
 
 
 class Deployment:
-    """Made by `describe`. Then `identity` downloads the weights, and `engine` loads them."""
+    """`describe` makes one. Then `fetch` downloads the weights, and `load` gives the engine.
+
+    Each of the two does its work once. Lists here have an entry for each rank.
+    """
 
     def __init__(
         self,
         settings: Settings,
         federation: Federation,
-        cards: list[Card],
+        cards: list[str],
         draft: "LocalModel | None",
     ) -> None:
-        self.settings, self.federation = settings, federation
-        self._draft = draft
-        self.cards = dict(enumerate(cards)) | ({DRAFT: draft.card} if draft else {})
-        self.unit = unit = choose_unit(settings, self.cards)
-        self._wire = Wire(len(cards), unit.id_limit)
-        self._protocol: ServerHalf
-        if settings.is_exact:
-            assert settings.reach
-            reach = max(settings.reach * unit.reach_share, 1.0)
-            uses_triton = settings.gpu_mode != "plain"
-            self._protocol = Race(self._wire, reach, settings.cap, unit.ids, uses_triton)
-        else:
-            assert isinstance(unit, TokenUnit)
-            self._protocol = Speculation(settings, unit.ids, unit.misfits)
-        self._workers = Workers(
-            federation, self._wire, self._protocol.unpack, len(unit.ids), unit.is_bytes
-        )
-
-    def intake(self, settings: Settings, date: datetime, imposed: Own | None = None) -> Intake:
-        return Intake(settings, self.cards, self.unit, date, imposed)
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """Downloads the weights and checks that they fit. Returns what identifies the models."""
-        settings = self.settings
+        self.settings, self.federation, self._draft = settings, federation, draft
+        distinct = {text: Card.from_json(json.loads(text)) for text in set(cards)}
+        self.cards = {worker: distinct[text] for worker, text in enumerate(cards)}
+        self.cards |= {DRAFT: draft.card} if draft else {}
+        self.unit = choose_unit(settings, self.cards)
+        self.documents = WorkersDocuments(settings, federation)
+        self.engine: Engine | None = None
+        self.machines: list[Machine] = []
+        self._protocol = self.unit.protocol(settings)
         self._footprints: list[Footprint | None] = [None]
+        self._identity: dict[str, Any] = {}
+
+    def fetch(self, report: Callable[[str], None] = lambda line: None) -> dict[str, Any]:
+        """Indexes the documents, downloads the weights and checks that they fit.
+
+        Returns what identifies the models and documents. `report` is given lines of progress.
+        """
+        if self._identity:
+            return self._identity
+        federation, settings = self.federation, self.settings
+        self.documents.open(report)
 
         def fetch_draft() -> None:
-            if self._draft:
-                self._footprints[0] = self._draft.fetch()
+            self._footprints[0] = self._draft.fetch() if self._draft else None
 
-        replies = self.federation.call("fetch", meanwhile=fetch_draft, downloads=True)
-        self._footprints += [footprint for footprint, _ in replies]
-        self.machines: list[Machine] = [this_machine(), *(machine for _, machine in replies)]
+        replies = federation.call(WorkerHost.fetch, meanwhile=fetch_draft, can_abandon=True)
+        footprints, revisions, machines = map(list, zip(*replies, strict=True))
+        self._footprints[1:], self.machines = footprints, [this_machine(), *machines]
         self._share_out()
-        models = [
-            footprint
-            and {"name": name, "revision": footprint.revision, "arithmetic": footprint.arithmetic}
-            for name, footprint in zip(
-                [settings.draft, *settings.workers], self._footprints, strict=True
-            )
-        ]
-        identity: dict[str, Any] = {
-            "draft": models[0],
-            "workers": models[1:],
+        arithmetics = federation.by_worker([footprint.arithmetic for footprint in footprints])
+        workers = zip(settings.workers, federation.from_ranks(revisions), arithmetics, strict=True)
+        keys, draft = ("name", "revision", "arithmetic"), self._footprints[0]
+        self._identity = {
+            "draft": draft
+            and dict(zip(keys, (settings.draft, draft.revision, draft.arithmetic), strict=True)),
+            "workers": [dict(zip(keys, values, strict=True)) for values in workers],
+            "documents": self.documents.description(),
             "vocabulary_size": len(self.unit.ids),
+            "unit": self.unit.name,
+            **self._protocol.description(),
         }
-        identity["unit"] = self.unit.name
-        return identity | self._protocol.description()
+        return self._identity
+
+    def load(self) -> Engine:
+        if not self.engine:
+            self.fetch()
+            self._load_weights()
+            self.engine = self._start()
+        return self.engine
+
+    @property
+    def loading_notes(self) -> list[str]:
+        return [note for footprint in self._footprints if footprint for note in footprint.notes]
 
     def _share_out(self) -> None:
-        # The draft's own prompt can be longer than the workers', so twice is a sequence's most.
+        # The draft's prompt can be longer than the workers', so two contexts are allowed.
         context = 2 * max(card.context for card in self.cards.values())
-        sizes = context, self.unit.row_width, self.unit.is_bytes
-        self.resources = share_out(self.settings, self.machines, self._footprints, *sizes)
+        counts = [1, *map(len, self.federation.placement)]
+        footprints = [  # Each worker on a rank has a cache of the same size.
+            one and replace(one, token_bytes=one.token_bytes * n, state_bytes=one.state_bytes * n)
+            for one, n in zip(self._footprints, counts, strict=True)
+        ]
+        sizes = context, self.unit.row_width, self.unit.is_python_heavy
+        self.resources = share_out(self.settings, self.machines, footprints, *sizes)
 
     def _load_weights(self) -> None:
         """Only a loaded model shows what its cache takes, so memory is shared out again."""
@@ -106,64 +116,76 @@ class Deployment:
 
         def load_draft() -> None:
             use_threads(threads[0])
-            # The workers start on other kernels, and all share what is compiled.
+            # The workers start on other kernels, and all ranks share what is compiled.
             warm_up(self._protocol.guesses, torch.from_numpy(self.unit.ids))
             if self._draft:
                 on_layer = self.federation.link.heartbeat.progress
                 # Under `exact` the draft cannot change the output, so 8-bit weights are safe.
                 self._footprints[0] = self._draft.load(on_layer, quantise=self.settings.is_exact)
 
-        self._footprints[1:] = self.federation.call("load", [(n,) for n in threads[1:]], load_draft)
+        arguments = [(count,) for count in threads[1:]]
+        self._footprints[1:] = self.federation.call(WorkerHost.load, arguments, load_draft)
         self._share_out()
 
-    @property
-    def loading_notes(self) -> list[str]:
-        _ = self.engine
-        return [note for footprint in self._footprints if footprint for note in footprint.notes]
+    def _cache_sizes(self, workers: int) -> ReaderConfig:
+        resources = self.resources
+        blocks, states = resources.blocks * workers, resources.states * workers
+        return ReaderConfig(blocks, states, resources.prompt_piece)
 
-    def _reader_config(self, model: int) -> ReaderConfig:
-        return self.unit.reader_config(model, self.resources.blocks, self.resources.states)
+    def _assignment(self, number: int) -> Assignment:
+        """`number` counts the ranks from rank 1."""
+        placement = self.federation.placement
+        workers, turns = placement[number], self.resources.turns
+        sharers = {n + 1: placement[n] for n in next(group for group in turns if number in group)}
+        reader = self.unit.reader_config(workers[0], self._cache_sizes(len(workers)))
+        return Assignment(workers, sharers, reader, self._protocol.worker_config())
 
-    def _start_draft(self, cost: Cost) -> DraftModel:
-        assert self._draft
-        reader = self._reader_config(DRAFT).reader(self._draft)
+    def _start_draft(self) -> DraftModel | None:
+        if not (self._draft and (footprint := self._footprints[0])):
+            return None
+        reader = self.unit.draft_reader(self._draft, self._cache_sizes(1))
         warm_up(self._protocol.guesses, reader.ids_on_device)
+        cost = Cost(footprint.weight_bytes, bool(footprint.gpu))
         threads = self.resources.threads[0], self.resources.spare_threads
         return DraftModel(reader, self._draft.card, cost, self._protocol.guesses, threads)
 
-    def _assignment(self, worker: int) -> Assignment:
-        sharers = next(group for group in self.resources.turns if worker in group)
-        half = self._protocol.worker_half(worker)
-        return Assignment(worker, sharers, self._reader_config(worker), self._wire, half)
+    def _policy(self, draft: DraftModel | None) -> Policy:
+        placement, settings = self.federation.placement, self.settings
+        pairs = zip(self._footprints[1:], placement, strict=True)
+        shares = [(f.weight_bytes // len(workers), bool(f.gpu)) for f, workers in pairs if f]
+        costs = [Cost(*share) for share in self.federation.by_worker(shares)]
+        turns = [
+            [w for number in group for w in placement[number]] for group in self.resources.turns
+        ]
+        forecast = Forecast(costs, turns)
+        guesser = Guesser(draft, forecast.chances, self.unit.symbols)
+        if settings.gamma == "auto":
+            return AdaptivePolicy(guesser, forecast)
+        return FixedPolicy(guesser, forecast, settings.gamma, bool(settings.audit_k))
 
-    @cached_property
-    def engine(self) -> Engine:
-        workers = range(len(self.identity["workers"]))
-        self._load_weights()
+    def _capacity(self) -> Capacity:
         settings, resources = self.settings, self.resources
-        costs = [Cost(f.weight_bytes, bool(f.gpu)) for f in self._footprints if f]
-        drafts: list[DraftModel] = []
-
-        def start_draft() -> None:
-            self.unit.prepare()
-            if self._draft:
-                drafts.append(self._start_draft(costs.pop(0)))
-
-        self.federation.call("start", [(self._assignment(w),) for w in workers], start_draft)
-        forecast = Forecast(costs, resources.turns)
-        guesser = Guesser(drafts[0] if drafts else None, forecast.chances, self.unit)
-        policy: Policy = AdaptivePolicy(guesser, forecast)
-        if settings.gamma != "auto":
-            policy = FixedPolicy(guesser, forecast, settings.gamma, bool(settings.audit_k))
-        longest = self.unit.longest_path(settings.longest_draft)
         # Batches in flight need no more memory for logits, as only one is computed at a time.
         can_grow = settings.batch_size == "auto" and settings.is_exact and not resources.states
-        sizes = resources.batch_size, resources.blocks, longest, MOST_ROUNDS if can_grow else 1
-        return Engine(partial(Scheduler, *sizes), self._workers, policy, self._protocol, self.unit)
+        batches, longest = (
+            MOST_ROUNDS if can_grow else 1,
+            self.unit.longest_path(settings.longest_draft),
+        )
+        return Capacity(
+            resources.batch_size, batches, resources.blocks, longest, resources.prompt_piece
+        )
 
-    @cached_property
-    def scoring_engine(self) -> ScoringEngine:
-        """It shares the workers with `engine`, so only one of them may be at work."""
-        _ = self.engine
-        scheduler = partial(Scheduler, self.resources.batch_size, self.resources.blocks, 0)
-        return ScoringEngine(scheduler, self._workers, self.unit.ids)
+    def _start(self) -> Engine:
+        federation, unit, drafts = self.federation, self.unit, list[DraftModel | None]()
+
+        def start_server() -> None:
+            unit.prepare()
+            drafts.append(self._start_draft())
+
+        assignments = [(self._assignment(n),) for n in range(len(federation.placement))]
+        federation.call(WorkerHost.start, assignments, start_server)
+        policy = self._policy(drafts[0])
+        names = list(map(self.settings.worker_name, range(federation.worker_count)))
+        verifier = Verifier(self._protocol, unit.ids, names, policy.learn_guesses)
+        workers = Workers(federation, unit.wire, self._protocol.unpack)
+        return Engine(self._capacity(), workers, policy, verifier, unit.generation)

@@ -1,136 +1,265 @@
-"""The engine: requests in, finished sequences out. It knows no files and prints nothing."""
+"""The engine: requests go in at any time, and their text comes out step by step.
+
+It knows no files and prints nothing.
+"""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
 
+from specfed_mpi.drafting.costs import Load, Pacing
 from specfed_mpi.drafting.policy import Policy
-from specfed_mpi.engine.request import Request
-from specfed_mpi.engine.scheduler import Scheduler
-from specfed_mpi.engine.sequence import Sequence
-from specfed_mpi.engine.stepping import OpenInquiry, Round, RoundReport, Step, Stepper, Wait
-from specfed_mpi.engine.units import Unit
-from specfed_mpi.engine.workers import Ask, Plan, Workers
-from specfed_mpi.protocols.base import ServerHalf
-from specfed_mpi.protocols.likelihoods import inquiry_for
-from specfed_mpi.protocols.types import Verdict
-from specfed_mpi.transport.wire import Operation
+from specfed_mpi.engine import retrieval
+from specfed_mpi.engine.rounds import PendingRound, Pipeline, RoundReport
+from specfed_mpi.engine.scheduler import Capacity, Scheduler
+from specfed_mpi.engine.updates import Finished, NewText, Update
+from specfed_mpi.engine.verifying import Verifier, ask_for_text
+from specfed_mpi.engine.workers import Replies, Workers
+from specfed_mpi.sequences.request import Request
+from specfed_mpi.sequences.scoring import ScoreRequest, WindowSequence
+from specfed_mpi.sequences.sequence import Generation, Plan, Sequence
+from specfed_mpi.transport.messages import Likelihood
 
 
-class Engine(Stepper[Request, Sequence]):
+@dataclass
+class _OpenRequest:
+    request: Request | ScoreRequest
+    unfinished: int = 0  # This many of its sequences are still to end.
+
+
+class Engine:
     def __init__(
         self,
-        new_scheduler: Callable[[], Scheduler],
+        capacity: Capacity,
         workers: Workers,
         policy: Policy,
-        protocol: ServerHalf,
-        unit: Unit,
+        verifier: Verifier,
+        new_generation: Callable[[Request, int], Generation],
     ) -> None:
-        super().__init__(new_scheduler, workers)
-        self.policy, self._protocol, self._unit = policy, protocol, unit
-        self._drafting = 0.0  # seconds that no round has reported yet
+        self.policy, self._workers, self._verifier = policy, workers, verifier
+        self._new_generation, self._ids = new_generation, count()
+        self._start_empty(capacity)
 
-    def step(self) -> Step[Sequence]:
-        """Keeps as many rounds in flight as pays, until one of them ends."""
-        report = None
-        while not report:
-            self._launch_rounds()
-            if not self._rounds:
-                break
+    def _start_empty(self, capacity: Capacity) -> None:
+        self.scheduler, self.pipeline = Scheduler(capacity), Pipeline()
+        self._open: dict[int, _OpenRequest] = {}
+        self._searching: dict[int, bool] = {}  # By request id, whether its search has been sent.
+        self._draft_seconds = 0.0  # No round has reported these yet.
+
+    def add(self, request: Request | ScoreRequest) -> int:
+        """Queues a request, and returns the id that its updates will carry."""
+        request_id = next(self._ids)
+        self._open[request_id] = _OpenRequest(request)
+        for part in request.parts:
+            part.id = request_id
+        if not request.error and request.parts[0].retrieval:
+            self._searching[request_id] = False
+        else:
+            self._queue(request_id)
+        return request_id
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request with no further update. The others and the prefix caches are untouched."""
+        if request_id in self._open:
+            self._close(request_id)
+            self._searching.pop(request_id, None)
+            self.scheduler.abort(request_id)
+
+    def reset(self) -> None:
+        """Drops every request, and empties the caches. This is safe wherever a step has failed."""
+        self._start_empty(self.scheduler.capacity)
+        self._workers.reset()
+        self.policy.reset()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._open or self.pipeline.rounds) and self.scheduler.is_idle
+
+    @property
+    def wants_requests(self) -> bool:
+        """Whether the queue is too short to fill the batch. A caller can read prompts that late."""
+        queued = self.scheduler.queued_requests + len(self._searching)
+        return queued <= self.scheduler.capacity.batch_size
+
+    def step(self) -> list[Update]:
+        """Starts the rounds that there is room for, and finishes the oldest exchange.
+
+        A request's failure is an update. An exception means that a rank has failed, and that every
+        request has been dropped.
+        """
+        try:
+            with self._workers.heartbeat.demanding():
+                self._start_rounds()
+                updates = self._finish_exchange() if self.pipeline.rounds else []
+                return [*updates, *self._retire()]
+        except BaseException:
+            self.reset()
+            raise
+
+    def _start_rounds(self) -> None:
+        """Admits waiting sequences, drafts, and sends."""
+        pipeline, active = self.pipeline, self.scheduler.active
+        pacing = self.policy.pacing(self._load())
+        ready = self._admit(pacing) if pipeline.free_places(pacing) else []
+        while pipeline.free_places(pacing):
             began = time.perf_counter()
-            self.policy.use_the_wait(list(self.scheduler.active), self._rounds[0][1].flight)
-            self._drafting += time.perf_counter() - began
-            report = self._resume()
-        return Step(self._retire(), report)
+            writing = [s for s in ready if isinstance(s, Generation) and s.can_be_drafted]
+            group = pipeline.next_group(writing, len(active), pacing)
+            plan = self.policy.plan(group, pacing) if group else Plan({}, [])
+            self._draft_seconds += time.perf_counter() - began
+            if not self._send(group, plan, ready):
+                break
+        if pacing.stages > 1 and pipeline.rounds:
+            began = time.perf_counter()
+            writing = [s for s in active if isinstance(s, Generation) and s.can_be_drafted]
+            self.policy.draft_ahead(writing, pipeline.rounds[0].exchange.timing.sent_at)
+            self._draft_seconds += time.perf_counter() - began
 
-    def _round(self, sequences: list[Sequence], plan: Plan) -> Round:
-        flight = self._workers.submit(plan)
-        yield Wait(flight, set(sequences), is_scoring=True)
-        answered = time.perf_counter()
-        self._workers.collect(flight)
-        self.policy.learn_costs(flight)
-        report = RoundReport(len(sequences), flight, plan.depth, self._drafting)
-        self._drafting = 0.0
-        watched = {s: len(s.positions) for s in sequences if s.request.logprobs is not None}
-        yield from self._verify_and_commit(sequences, set(watched), report)
-        yield from self._look_up_likelihoods(watched, report)
-        report.verify_seconds = time.perf_counter() - answered
-        return report
+    def _finish_exchange(self) -> list[Update]:
+        """Collects replies, verifies and commits. A round goes on while it has more to ask."""
+        pending = self.pipeline.rounds.popleft()
+        exchange, sequences = pending.exchange, pending.sequences
+        replies = self._workers.collect(exchange)
+        if pending.is_first_exchange:
+            pending.answered_at = time.perf_counter()
+            self.policy.learn_costs(exchange.timing)
+            self._hear_of_documents(pending, replies)
+            for sequence in (s for s in sequences if isinstance(s, Generation)):
+                sequence.accepted_run = 0
+                self._verifier.commit_proven(sequence, pending)
+        for ask, answers in zip(exchange.asks, replies.asks, strict=True):
+            self._verifier.hear(ask, answers, pending)
+        updates: list[Update] = list(self._new_texts(sequences))
+        if pending.unsent:
+            self._ask_more(pending)
+            return updates
+        pending.report.verify_seconds = time.perf_counter() - pending.answered_at
+        return [*updates, pending.report]
 
-    def _launch_rounds(self) -> None:
-        groups, rounds = self.policy.rounds_at_once(self.scheduler)
-        self.policy.share_cores(rounds > 1)
-        # Alone, a round keeps its sequences together through its later asks.
-        places = rounds - sum(wait.is_scoring or rounds == 1 for _, wait in self._rounds)
-        ready = self._schedule(groups) if places > 0 else []
-        size = -(-len(self.scheduler.active) // groups)
-        for place in range(places, 0, -1):
-            # With more rounds than groups, each drafts on from those that are still out.
-            busy = self._busy if rounds == groups else set()
-            group = [sequence for sequence in ready if sequence not in busy]
-            if not (group := group[: size if place > 1 else None]):
-                return
-            began, plan = time.perf_counter(), self.policy.plan(group)
-            self._drafting += time.perf_counter() - began
-            if not plan.spots and self._rounds:
-                return
-            self._launch(self._round(group, plan))
+    def _load(self) -> Load:
+        active, capacity = self.scheduler.active, self.scheduler.capacity
+        can_overlap = bool(active) and all(sequence.can_overlap for sequence in active)
+        sizes = capacity.batch_size, capacity.most_batches
+        return Load(len(active), self.scheduler.has_waiting, *sizes, can_overlap)
 
-    def _sequences(self, task: Request) -> Iterator[Sequence]:
-        return (self._unit.sequence(task, sample) for sample in task.samples)
+    def _admit(self, pacing: Pacing) -> list[Sequence]:
+        ready = self.scheduler.schedule(self.pipeline.busy, pacing.groups)
+        self._release_slots()
+        return ready
 
-    def cancel(self) -> None:
-        super().cancel()
-        self.policy.start_afresh()
-
-    def _release(self, slots: list[int]) -> None:
-        super()._release(slots)
+    def _release_slots(self) -> None:
+        self._workers.release(slots := self.scheduler.take_vacated())
         self.policy.release(slots)
 
-    def _commit_proven(self, sequence: Sequence, report: RoundReport) -> Ask | None:
-        """Commits symbols until the answers run out, or fall short at a position."""
-        while ballot := sequence.ballot():
-            outcome, counted = self._protocol.decide(ballot), sequence.counted
-            if not isinstance(outcome, Verdict):
-                sequence.is_asking = True
-                return Ask(sequence, len(sequence.tokens), outcome)
-            self.policy.learn_guesses(sequence.commit(outcome), outcome.token)
-            report.committed_tokens += sequence.counted - counted
-        return None
+    def _send(self, group: list[Generation], plan: Plan, ready: list[Sequence]) -> bool:
+        """Starts a round with the drafts and any other work that is due. False if there is none."""
+        workers, began, busy = self._workers, time.perf_counter(), self.pipeline.busy
+        workers.add_drafts(plan)
+        others = [s for s in ready if s not in busy and self._add_other_work(s)]
+        requests = [id_ for id_, is_sent in self._searching.items() if not is_sent]
+        for request_id in requests:
+            workers.add_search(self._open[request_id].request.parts[0])
+            self._searching[request_id] = True
+        if not workers.has_work and (self.pipeline.rounds or not group):
+            return False
+        sequences = [*group, *others]
+        tokens = Counter(dict.fromkeys([*requests, *(s.request.id for s in sequences)], 0))
+        seconds, self._draft_seconds = self._draft_seconds, 0.0
+        report = RoundReport([workers.send(began)], len(sequences), plan.depth, seconds, tokens)
+        self.pipeline.rounds.append(PendingRound(sequences, report))
+        return True
 
-    def _verify_and_commit(
-        self, sequences: list[Sequence], watched: set[Sequence], report: RoundReport
-    ) -> Iterator[Wait]:
-        """A sequence that needs no second ask is free for its next round meanwhile."""
+    def _add_other_work(self, sequence: Sequence) -> bool:
+        """Adds to the next message what a sequence needs in place of drafts, if anything."""
+        if sequence.is_reading_prompt:
+            self._workers.add_prompt_piece(sequence)
+        elif sequence.awaits_weights:
+            self._workers.add_weighing(sequence)
+        elif isinstance(sequence, WindowSequence):
+            self._workers.add_ask(ask_for_text(sequence))
+        else:
+            return False
+        return True
+
+    def _ask_more(self, pending: PendingRound) -> None:
+        """The sequences that have no question left are free for their next round meanwhile."""
+        began = time.perf_counter()
+        pending.sequences = list(dict.fromkeys(ask.sequence for ask in pending.unsent))
+        for ask in self._verifier.take_asks(pending):
+            self._workers.add_ask(ask)
+        pending.report.exchanges.append(self._workers.send(began))
+        self.pipeline.rounds.append(pending)
+
+    def _hear_of_documents(self, pending: PendingRound, replies: Replies) -> None:
+        exchange = pending.exchange
+        for (request_id, _), found in zip(exchange.searches, replies.searches, strict=True):
+            if self._searching.pop(request_id, False):
+                request = self._open[request_id].request
+                request.error = retrieval.note_passages(request, found, self._verifier.worker_names)
+                self._queue(request_id)
+        for sequence, likelihoods in zip(exchange.weighings, replies.weighings, strict=True):
+            if entry := self._open.get(sequence.request.id):
+                self._weigh(entry.request, sequence, likelihoods)
+
+    def _weigh(
+        self,
+        request: Request | ScoreRequest,
+        sequence: Sequence,
+        likelihoods: dict[int, Likelihood | None],
+    ) -> None:
+        assert sequence.request.retrieval
+        sequence.request.retrieval.must_weigh = False
+        found = {worker: one for worker, one in likelihoods.items() if one}
+        if failed := sorted(likelihoods.keys() - found.keys()):
+            self._verifier.fail_for_nan(sequence, failed)
+            for part in request.parts:
+                part.error = sequence.error
+        else:
+            retrieval.note_likelihoods(request, found)
+            self.scheduler.drop_unweighted_workers(sequence)
+            self._workers.reweigh(sequence)
+
+    def _queue(self, request_id: int) -> None:
+        entry = self._open[request_id]
+        if isinstance(request := entry.request, ScoreRequest):
+            windows = request.windows_to_run(request_id)
+            entry.unfinished = len(windows)
+            self.scheduler.add(request_id, (WindowSequence(w, request.sample) for w in windows))
+        else:
+            entry.unfinished = len(request.samples)
+            sequences = (self._new_generation(request, sample) for sample in request.samples)
+            self.scheduler.add(request_id, sequences)
+
+    def _close(self, request_id: int) -> None:
+        if any(part.retrieval for part in self._open.pop(request_id).request.parts):
+            self._workers.forget_prompts(request_id)
+
+    def _new_texts(self, sequences: list[Sequence]) -> Iterator[NewText]:
         for sequence in sequences:
-            sequence.accepted_run = 0
-        waiting = sequences[::-1]
-        while waiting:
-            asks, room = [], self._workers.whole_answers_at_once
-            while waiting and room:
-                if ask := self._commit_proven(waiting.pop(), report):
-                    asks.append(ask)
-                    room -= ask.is_for_whole
-            if asks:
-                waiting += [ask.sequence for ask in asks]
-                flight = self._workers.ask(Operation.ASK_AGAIN, asks)
-                yield Wait(flight, watched.union(waiting))
-                for ask, later in zip(asks, self._workers.answers(flight, asks), strict=True):
-                    ask.sequence.widen(later)
-                report.later_flights.append(flight)
-                report.second_asks += len(asks)
+            request = sequence.request
+            is_wanted = request.streams and request.id in self._open
+            if (
+                is_wanted
+                and isinstance(sequence, Generation)
+                and (text := sequence.take_new_text())
+            ):
+                yield NewText(request.id, sequence.sample, text)
 
-    def _look_up_likelihoods(
-        self, known: dict[Sequence, int], report: RoundReport
-    ) -> Generator[Wait, None, None]:
-        """known: each sequence's positions before this round."""
-        inquiries, positions = [], []
-        for sequence, first in known.items():
-            request, new = sequence.request, sequence.positions[first:]
-            positions += new
-            for at, position in enumerate(new, len(sequence.tokens) - len(new)):
-                top = request.logprobs or 0
-                inquiry = inquiry_for(request.params, position.symbol, top, self._unit.ids)
-                inquiries.append(OpenInquiry(sequence, at, inquiry))
-        results = yield from self._resolve(inquiries, report, set(known))
-        for position, found in zip(positions, results, strict=True):
-            position.likelihoods = found
+    def _retire(self) -> Iterator[Update]:
+        finished = self.scheduler.take_finished(self.pipeline.busy)
+        self._release_slots()
+        yield from self._new_texts(finished)
+        for sequence in finished:
+            if not (entry := self._open.get(request_id := sequence.request.id)):
+                continue
+            entry.unfinished -= 1
+            if is_last := not entry.unfinished:
+                self._close(request_id)
+            if isinstance(sequence, Generation):
+                yield Finished(request_id, sequence, is_last)
+            elif isinstance(entry.request, ScoreRequest):
+                entry.request.take_outcome(sequence)
+                if is_last:
+                    yield Finished(request_id, entry.request, True)

@@ -1,39 +1,99 @@
-"""What the workers agree on: tokens of one vocabulary, or bytes."""
+"""What the workers agree on at each step: a token of one vocabulary, or a byte.
 
-from functools import cached_property
-from typing import Any
+The rest of the engine sees either through `Unit`, and calls both symbols.
+"""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from specfed_mpi.engine.byte_sequence import LONGEST_PATH, ByteSequence
-from specfed_mpi.engine.request import DRAFT, Request
-from specfed_mpi.engine.sequence import Sequence, TokenSequence
+from specfed_mpi.drafting.guesser import Symbols
 from specfed_mpi.errors import InputError
+from specfed_mpi.intake.base import Intake, Run
+from specfed_mpi.intake.on_bytes import ByteIntake
+from specfed_mpi.intake.on_tokens import TokenIntake
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.text.decoding import Decoder, Misfits, TextStream
 from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
-from specfed_mpi.models.text.vocabulary import Vocabulary, whole_view
+from specfed_mpi.models.text.vocabulary import Vocabulary
+from specfed_mpi.protocols.base import ServerHalf
+from specfed_mpi.protocols.exact import Race
+from specfed_mpi.protocols.paper import Speculation
+from specfed_mpi.sequences.byte_sequence import LONGEST_PATH, ByteSequence
+from specfed_mpi.sequences.request import DRAFT, Request
+from specfed_mpi.sequences.sequence import Generation, TokenSequence
 from specfed_mpi.settings import Settings
-from specfed_mpi.worker.reader_config import ReaderConfig
+from specfed_mpi.transport.set_up import ReaderConfig
+from specfed_mpi.transport.wire import Wire
+from specfed_mpi.worker.reader import Reader
+from specfed_mpi.worker.readers import reader_for, token_reader
 
-Cards = dict[int, Card]  # by worker, then the draft's
-_WAY_BYTES = 16
+if TYPE_CHECKING:  # A server without a draft is spared this import.
+    from specfed_mpi.models.loading import LocalModel
+
+Cards = dict[int, Card]  # Each worker's number gives its card, and `DRAFT` the draft's.
+_WAY_BYTES = 16  # A worker's guesses at its own continuation add at most this many bytes.
+_BYTE_REACH_SHARE = 0.3  # A token takes several answers on bytes, and most bytes are clear.
 
 
-class TokenUnit:
-    name, is_bytes = "token", False
-    symbols_per_token = 1
-    rows_per_symbol = reach_share = 1.0
-    ngram_lengths = (1, 2, 3, 4, 5)
+class Unit(ABC):
+    name: str
+    ids: NDArray[np.int64]  # These are the V symbols, in ascending order.
+    symbols: Symbols
+    wire: Wire
+    row_width: int  # A row of a model's logits has at most this many columns.
+    is_python_heavy: bool  # Much of a worker's time goes to Python, which one thread runs.
+    notes: list[str]
+
+    @abstractmethod
+    def protocol(self, settings: Settings) -> ServerHalf: ...
+
+    @abstractmethod
+    def intake(self, run: Run) -> Intake: ...
+
+    @abstractmethod
+    def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:
+        """Adds to `sizes` how a worker is to read its model."""
+
+    @abstractmethod
+    def draft_reader(self, draft: "LocalModel", sizes: ReaderConfig) -> Reader: ...
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Builds tables, which must not count against the rounds."""
+
+    @abstractmethod
+    def longest_path(self, draft_tokens: int) -> int:
+        """The most symbols that may be guessed ahead of the committed ones."""
+
+    @abstractmethod
+    def generation(self, request: Request, sample: int) -> Generation: ...
+
+    @abstractmethod
+    def describe(self, symbol: int) -> dict[str, Any]:
+        """Gives a symbol's `token_id` and `bytes`, for a row's log-probabilities."""
+
+    def _race(self, settings: Settings, reach_share: float = 1.0) -> Race:
+        assert settings.reach
+        reach, uses_triton = max(settings.reach * reach_share, 1.0), settings.gpu_mode != "plain"
+        return Race(self.wire, reach, settings.cap, self.ids, uses_triton)
+
+
+class TokenUnit(Unit):
+    name, is_python_heavy = "token", False
 
     def __init__(self, cards: Cards, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self.ids, self.members = vocabulary, vocabulary.ids, vocabulary.members
-        self.decoder = Decoder(cards[0].tokenizer)
-        self.misfits = Misfits(cards[0].tokenizer, self.ids)
-        self.id_limit = max(card.head_size for model, card in cards.items() if model != DRAFT)
-        self.row_width = len(self.ids)
+        self._cards, self._vocabulary, self.ids = cards, vocabulary, vocabulary.ids
+        self.symbols = Symbols(vocabulary.members, 1, 1.0, (1, 2, 3, 4, 5))
+        self._decoder = Decoder(cards[0].tokenizer)
+        self._misfits = Misfits(cards[0].tokenizer, self.ids)
+        self._id_limit = max(card.head_size for model, card in cards.items() if model != DRAFT)
+        self.wire, self.row_width, self._translate = Wire(self._id_limit), len(self.ids), None
         if DRAFT in cards:
-            self._draft_view, self.translate = vocabulary.draft_view(cards[DRAFT])
+            self._draft_view, self._translate = vocabulary.draft_view(cards[DRAFT])
         self.notes = []
         if losses := vocabulary.losses:
             self.notes = [
@@ -41,10 +101,21 @@ class TokenUnit:
                 "none of those is generated. --unit byte keeps them, under --protocol exact."
             ]
 
-    def reader_config(self, model: int, blocks: int, states: int) -> ReaderConfig:
-        if model != DRAFT:
-            return ReaderConfig(self._vocabulary.worker_view(model), blocks, states)
-        return ReaderConfig(self._draft_view, blocks, states, None, self.translate, self.misfits)
+    def protocol(self, settings: Settings) -> ServerHalf:
+        if settings.is_exact:
+            return self._race(settings)
+        return Speculation(settings, self.ids, self._misfits)
+
+    def intake(self, run: Run) -> Intake:
+        return TokenIntake(run, self._cards, self._vocabulary.members, self._translate)
+
+    def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:
+        skipped = np.delete(np.arange(self._id_limit), self.ids).tolist()
+        absent = self._vocabulary.worker_view(worker).absent.tolist()
+        return replace(sizes, id_limit=self._id_limit, skipped_ids=skipped, absent_columns=absent)
+
+    def draft_reader(self, draft: "LocalModel", sizes: ReaderConfig) -> Reader:
+        return token_reader(draft, sizes, self._draft_view, self._misfits, self._translate)
 
     def prepare(self) -> None:
         """Tokens need no tables."""
@@ -52,67 +123,70 @@ class TokenUnit:
     def longest_path(self, draft_tokens: int) -> int:
         return draft_tokens
 
-    def sequence(self, request: Request, sample: int) -> Sequence:
-        text = TextStream(self.decoder, request.stops, request.params.healed)
+    def generation(self, request: Request, sample: int) -> Generation:
+        text = TextStream(self._decoder, request.stops, request.params.healed)
         return TokenSequence(request, sample, self._vocabulary.end_tokens, text)
 
     def describe(self, symbol: int) -> dict[str, Any]:
-        return {"token_id": symbol, "bytes": list(self.decoder.spelling(symbol))}
+        return {"token_id": symbol, "bytes": list(self._decoder.spelling(symbol))}
 
 
-class ByteUnit:
-    name, is_bytes = "byte", True
-    symbols_per_token = 4
-    rows_per_symbol = 0.65
-    reach_share = 0.3  # of --reach: a token takes several answers, and most bytes are clear
-    ngram_lengths = (4, 8, 12, 16, 24)
-    ids, id_limit = np.arange(SYMBOLS), SYMBOLS
+class ByteUnit(Unit):
+    name, is_python_heavy = "byte", True
 
-    def __init__(self, cards: Cards) -> None:
-        self._cards, self.notes = cards, list[str]()
-        distinct: dict[int, Speller] = {}  # so that a text is counted once for each tokenizer
-        self.spellers = {
+    def __init__(self, cards: Cards, notes: list[str]) -> None:
+        self._cards, self.notes = cards, notes
+        self.ids, self.wire = np.arange(SYMBOLS), Wire(SYMBOLS)
+        distinct: dict[int, Speller] = {}  # A text is then counted once for each tokenizer.
+        self._spellers = {
             model: distinct.setdefault((speller := Speller(card)).fingerprint, speller)
             for model, card in cards.items()
         }
-        self._workers = [speller for model, speller in self.spellers.items() if model != DRAFT]
-        self._alphabet = set.intersection(*(speller.alphabet for speller in self._workers)) - {END}
-        self.has_several_tokenizers = len(set(self._workers)) > 1
-        self.members = self._alphabet | {END}
+        self._workers = [speller for model, speller in self._spellers.items() if model != DRAFT]
+        self._members = set.intersection(*(speller.alphabet for speller in self._workers)) | {END}
+        self.symbols = Symbols(self._members, 4, 0.65, (4, 8, 12, 16, 24))
         self.row_width = max(card.head_size for card in cards.values())
 
-    @cached_property
-    def decoder(self) -> Decoder:
-        return Decoder(self._cards[0].tokenizer)
+    def protocol(self, settings: Settings) -> ServerHalf:
+        return self._race(settings, _BYTE_REACH_SHARE)
 
-    def reader_config(self, model: int, blocks: int, states: int) -> ReaderConfig:
-        return ReaderConfig(whole_view(self._cards[model]), blocks, states, self._alphabet)
+    def intake(self, run: Run) -> Intake:
+        return ByteIntake(run, self._cards, self._members, self._spellers)
+
+    def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:
+        return replace(sizes, id_limit=SYMBOLS, alphabet=frozenset(self._members - {END}))
+
+    def draft_reader(self, draft: "LocalModel", sizes: ReaderConfig) -> Reader:
+        return reader_for(draft, self.reader_config(DRAFT, sizes))
 
     def prepare(self) -> None:
         for speller in self._workers:
             speller.prepare()
 
     def longest_path(self, draft_tokens: int) -> int:
-        """The workers' own ways are guessed along even where nothing is drafted."""
-        return min(draft_tokens * self.symbols_per_token + _WAY_BYTES, LONGEST_PATH)
+        """The workers' guesses are followed even where nothing is drafted."""
+        return min(draft_tokens * self.symbols.per_token + _WAY_BYTES, LONGEST_PATH)
 
-    def sequence(self, request: Request, sample: int) -> Sequence:
+    def generation(self, request: Request, sample: int) -> Generation:
         return ByteSequence(request, sample, self._workers)
 
     def describe(self, symbol: int) -> dict[str, Any]:
         return {"token_id": symbol, "bytes": [] if symbol == END else [symbol]}
 
 
-Unit = TokenUnit | ByteUnit
-
-
 def choose_unit(settings: Settings, cards: Cards) -> Unit:
-    """`auto` is tokens wherever that loses nothing."""
+    """`--unit auto` takes tokens wherever that loses nothing."""
     if settings.unit == "byte":
-        return ByteUnit(cards)
+        return ByteUnit(cards, [])
     vocabulary = Vocabulary([card for model, card in cards.items() if model != DRAFT])
     if settings.unit == "auto" and settings.is_exact and (vocabulary.conflict or vocabulary.losses):
-        return ByteUnit(cards)
+        reason = vocabulary.conflict or (
+            f"The workers differ in added tokens, such as {vocabulary.losses[0]!r}."
+        )
+        outcome = (
+            "So --unit auto takes bytes, which is slower, and gives log-probabilities by byte."
+        )
+        return ByteUnit(cards, [f"{reason} {outcome}"])
     if vocabulary.conflict:
         flag = "--unit token" if settings.is_exact else f"--protocol {settings.protocol}"
         raise InputError(f"{vocabulary.conflict} {flag} needs one tokenizer for all workers.")

@@ -1,65 +1,79 @@
-"""The workers as submit and collect: keeps their copies of the sequences in step."""
+"""Sends rounds to the workers and sorts out their replies.
+
+It keeps each worker's copy of the sequences in step with the server's.
+"""
 
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import msgpack
 
 from specfed_mpi.engine.federation import Federation
-from specfed_mpi.engine.sequence import Sequence
-from specfed_mpi.engine.tree import Node, Spot
-from specfed_mpi.protocols.types import WHOLE, Answers, Guess, Need
-from specfed_mpi.transport.link import REPLY_HEADER, Reply
-from specfed_mpi.transport.wire import (
+from specfed_mpi.engine.rounds import Ask, Exchange
+from specfed_mpi.protocols.types import Answers, Guess
+from specfed_mpi.sequences.request import Request
+from specfed_mpi.sequences.sequence import Plan, Sequence
+from specfed_mpi.sequences.tree import Node, TreePosition
+from specfed_mpi.transport.link import REPLY_HEADER, REQUEST_HEADER, Operation
+from specfed_mpi.transport.messages import (
     Admission,
-    Cover,
+    Audience,
     Entry,
+    Found,
+    Likelihood,
     Message,
-    Operation,
     Question,
-    Wire,
-    decode_covers,
+    Search,
+    Task,
+    Topic,
+    WorkerReply,
+    trimmed,
 )
+from specfed_mpi.transport.wire import Cover, Wire, decode_covers
 
 Key = TypeVar("Key")
-_WHOLE_BYTES_AT_ONCE = 2**25
+Item = TypeVar("Item")
+_REPLIES = msgpack.Decoder(list[WorkerReply])
 
 
-def _masks(pairs: Iterable[tuple[Key, int]]) -> dict[Key, int]:
-    """For each key, a bit for each worker that came with it."""
-    masks: dict[Key, int] = {}
+@dataclass
+class Replies:
+    """What the workers said in one exchange, apart from the answers that went into the trees.
+
+    Each list follows the exchange's list of the same name, and None stands for NaN logits.
+    """
+
+    asks: list[list[dict[int, Any]]] = field(default_factory=list)  # By position, then by worker.
+    weighings: list[dict[int, Likelihood | None]] = field(default_factory=list)
+    searches: list[dict[int, Found]] = field(default_factory=list)
+
+
+def _grouped(pairs: Iterable[tuple[Key, int]]) -> dict[Key, list[int]]:
+    """Workers that are to be sent the same thing share one record."""
+    groups = defaultdict(list)
     for key, worker in pairs:
-        masks[key] = masks.get(key, 0) | 1 << worker
-    return masks
+        groups[key].append(worker)
+    return groups
 
 
-def _admissions(sequence: Sequence, workers: Iterable[int]) -> list[Admission]:
-    """For those of the workers that are new to it."""
-    new = [worker for worker in workers if not sequence.workers[worker].is_admitted]
-    for worker in new:
-        sequence.workers[worker].is_admitted = True
-    masks = _masks(((sequence.request.params_of(w), sequence.workers[w].prompt), w) for w in new)
-    slot, sample = sequence.slot, sequence.sample
-    return [
-        Admission(slot, mask, params, sample, prompt) for (params, prompt), mask in masks.items()
-    ]
-
-
-def _chains(spots: list[Spot], bit: int) -> list[list[Spot]]:
-    """The spots that a worker has not been asked for, as runs from parent to child."""
-    chains: list[list[Spot]] = []
-    for spot in spots:
-        if not spot.node.asked & bit:
-            spot.node.asked |= bit
-            if chains and chains[-1][-1].path == spot.path[:-1]:
-                chains[-1].append(spot)
+def _unasked_chains(tree: list[TreePosition], worker: int) -> list[list[TreePosition]]:
+    """Marks the positions that are new to a worker, and returns them as parent-to-child runs."""
+    chains: list[list[TreePosition]] = []
+    for position in tree:
+        if not position.node.asked >> worker & 1:
+            position.node.asked |= 1 << worker
+            if chains and chains[-1][-1].path == position.path[:-1]:
+                chains[-1].append(position)
             else:
-                chains.append([spot])
+                chains.append([position])
     return chains
 
 
-def _follow(nodes: list[Node], cover: Cover, worker: int) -> list[Node]:
-    """Adds a worker's own way to the tree, and returns the nodes that its answers are for."""
+def _covered(nodes: list[Node], cover: Cover, worker: int) -> list[Node]:
+    """Adds a worker's own continuation to the tree, and returns the nodes that it has answered."""
     for node in nodes[cover.answered :]:
         node.asked &= ~(1 << worker)
     way = [nodes[cover.fork]]
@@ -70,149 +84,217 @@ def _follow(nodes: list[Node], cover: Cover, worker: int) -> list[Node]:
     return nodes[: cover.answered] + way[1 : cover.known + 1]
 
 
-class Plan(NamedTuple):
-    spots: dict[Sequence, list[Spot]]  # to be scored, in the order of their paths
-    workers: list[int]
-
-    @property
-    def depth(self) -> int:
-        return max((len(spot.path) for own in self.spots.values() for spot in own), default=0)
-
-
-class Ask(NamedTuple):
-    sequence: Sequence
-    position: int
-    needs: list[Need]
-
-    @property
-    def is_for_whole(self) -> bool:
-        return self.needs[0].width == WHOLE
-
-    def questions(self) -> list[Question]:
-        """Workers that are asked the same share one record."""
-        masks = _masks(((width, tokens), worker) for worker, width, tokens in self.needs)
-        slot = self.sequence.slot
-        return [Question(slot, mask, self.position, w, list(t)) for (w, t), mask in masks.items()]
-
-
-@dataclass
-class PendingRound:
-    """A request, and in time its replies."""
-
-    request_bytes: int
-    sending_seconds: float
-    sent_at: float
-    chains: list[list[list[Node]]] = field(default_factory=list)  # by worker
-    positions: list[int] = field(default_factory=list)  # scored, by worker
-    replies: list[Reply] = field(default_factory=list)
-    reply_bytes: list[int] = field(default_factory=list)
-    waiting_seconds: float = 0.0
-    trip_seconds: float = 0.0  # from sending to the replies
-    gap_seconds: float = 0.0  # from the replies before these
+def _with_gaps(answers: list[Item], failed: list[int]) -> Iterator[Item | None]:
+    """Puts None back where a worker left out an answer."""
+    sent, gaps = iter(answers), set(failed)
+    return (None if n in gaps else next(sent) for n in range(len(answers) + len(failed)))
 
 
 class Workers:
+    """The `add_` methods fill a message, `send` posts it, and `collect` reads its replies."""
+
     def __init__(
-        self,
-        federation: Federation,
-        wire: Wire,
-        unpack: Callable[[memoryview, int], list[Any]],
-        symbols: int,
-        sends_covers: bool,
+        self, federation: Federation, wire: Wire, unpack: Callable[[bytes, int], list[Any]]
     ) -> None:
+        """`unpack` splits a worker's buffer into the protocol's answers for so many positions."""
         self._federation, self._wire, self._unpack = federation, wire, unpack
-        self._next, self._sends_covers, self._last_arrival = Message(), sends_covers, 0.0
-        self.whole_answers_at_once = max(_WHOLE_BYTES_AT_ONCE // (4 * symbols * federation.size), 1)
+        self._count, self._last_arrival = federation.worker_count, 0.0
+        self.heartbeat = federation.link.heartbeat
+        self._start_message()
+
+    def _start_message(self) -> None:
+        self._common, self._exchange, self._working = Message(), Exchange(), set[int]()
+        self._private: dict[int, Message] = defaultdict(Message)  # These are keyed by rank - 1.
+        self._admissions: dict[tuple[Any, ...], Admission] = {}
+
+    def _audience(self, workers: Iterable[int]) -> Audience:
+        return None if len(listed := tuple(workers)) == self._count else listed
+
+    def _messages_for(self, audience: Audience) -> list[Message]:
+        """A prompt is broadcast only if every worker reads it."""
+        if audience is None:
+            return [self._common]
+        ranks = enumerate(self._federation.placement)
+        return [self._private[n] for n, workers in ranks if not set(audience).isdisjoint(workers)]
+
+    def _admit(self, sequence: Sequence, workers: Iterable[int]) -> None:
+        """Sends the prompt to those of the workers that do not have the sequence yet."""
+        request, prompts = sequence.request, []
+        for worker in workers:
+            self._working.add(worker)
+            if not (state := sequence.workers[worker]).is_admitted:
+                state.is_admitted = True
+                prompt = request.id if request.is_built_by(worker) else request.tokens[worker]
+                prompts.append(((request.params_of(worker), prompt), worker))
+        for (params, prompt), readers in _grouped(prompts).items() if prompts else ():
+            key = self._audience(readers), params, prompt
+            if key not in self._admissions:
+                self._admissions[key] = Admission(*key, [])
+                for message in self._messages_for(key[0]):
+                    message.admitted.append(self._admissions[key])
+            self._admissions[key].samples.append((sequence.slot, sequence.sample))
 
     def release(self, slots: list[int]) -> None:
-        self._next.released += slots
+        self._common.released += slots
 
-    def start_afresh(self) -> None:
-        self._next = Message(starts_afresh=True)
+    def forget_prompts(self, request_id: int) -> None:
+        self._common.forgotten.append(request_id)
+
+    def reweigh(self, sequence: Sequence) -> None:
+        self._common.reweighted.append((sequence.slot, sequence.request.params.weights))
+
+    def reset(self) -> None:
+        """Gives up on every round in flight, and has the workers empty their caches."""
+        self._start_message()
+        self._common.clears_caches = True
         self._federation.link.forget()
 
-    def _send(self, operation: Operation, began: float) -> PendingRound:
-        message, self._next = self._next, Message()
-        message.operation = operation
-        self._federation.link.broadcast(request := self._wire.encode(message))
-        now = time.perf_counter()
-        return PendingRound(len(request), now - began, now)
+    def add_search(self, request: Request) -> None:
+        assert request.retrieval
+        prompts = request.retrieval.prompts
+        searches = (((prompt, request.tokens[w]), w) for w, prompt in prompts.items())
+        for (prompt, tokens), workers in _grouped(searches).items():
+            for message in self._messages_for(audience := self._audience(workers)):
+                message.searches.append(Search(audience, request.id, prompt, tokens))
+        self._exchange.searches.append((request.id, list(prompts)))
 
-    def wait(self, flight: PendingRound) -> None:
-        """For the oldest flight."""
-        began = time.perf_counter()
-        flight.replies = self._federation.gather()
-        earlier, self._last_arrival = self._last_arrival, (now := time.perf_counter())
-        flight.waiting_seconds, flight.trip_seconds = now - began, now - flight.sent_at
-        flight.gap_seconds = now - earlier
-        flight.reply_bytes = [REPLY_HEADER.size + len(reply.data) for reply in flight.replies]
+    def add_prompt_piece(self, sequence: Sequence) -> None:
+        readers = [w for w, state in sequence.workers.items() if state.is_reading_prompt]
+        self._admit(sequence, readers)
+        self._common.prompt_pieces.append(Task(self._audience(readers), sequence.slot))
+        self._exchange.prompt_pieces.append(sequence)
 
-    def submit(self, plan: Plan) -> PendingRound:
-        began, message = time.perf_counter(), self._next
-        asked: list[list[list[Node]]] = [[] for _ in range(self._federation.size)]
-        for sequence, spots in plan.spots.items():
-            # Workers that are asked the same share their records, which keep each one's order.
+    def add_weighing(self, sequence: Sequence) -> None:
+        self._admit(sequence, sequence.workers)
+        self._common.weighings.append(Task(self._audience(sequence.workers), sequence.slot))
+        self._exchange.weighings.append(sequence)
+
+    def add_drafts(self, plan: Plan) -> None:
+        for sequence, tree in plan.positions.items():
             orders = []
             for worker in plan.workers:
-                if (view := sequence.workers.get(worker)) and (own := _chains(spots, 1 << worker)):
-                    asked[worker] += [[spot.node for spot in chain] for chain in own]
-                    paths = tuple((chain[-1].path, len(chain)) for chain in own)
-                    orders.append(((tuple(sequence.news(view)), paths), worker))
-            message.admitted += _admissions(sequence, (worker for _, worker in orders))
-            for (news, paths), mask in _masks(orders).items():
+                state = sequence.workers.get(worker)
+                if state and (chains := _unasked_chains(tree, worker)):
+                    asked = self._exchange.chains.setdefault(worker, [])
+                    asked += [[position.node for position in chain] for chain in chains]
+                    paths = tuple((chain[-1].path, len(chain)) for chain in chains)
+                    orders.append(((tuple(sequence.take_unsent(state)), paths), worker))
+            self._admit(sequence, [worker for _, worker in orders])
+            for (committed, paths), workers in _grouped(orders).items():
                 for path, wanted in paths:
-                    entry = Entry(sequence.slot, mask, len(news), wanted, [*news, *path])
-                    message.entries.append(entry)
-                    news = ()
-            for spot in spots:
-                spot.node.is_planned = True
-        flight = self._send(Operation.SCORE, began)
-        flight.chains = asked
-        return flight
+                    where = self._audience(workers), sequence.slot
+                    self._common.entries.append(
+                        Entry(*where, len(committed), wanted, committed + path)
+                    )
+                    committed = ()
+            for position in tree:
+                position.node.is_planned = True
 
-    def collect(self, flight: PendingRound) -> None:
-        """Adds each answer to its node."""
-        for worker, chains in enumerate(flight.chains):
-            data = flight.replies[worker].data
-            if self._sends_covers:
-                covers, data = decode_covers(data, len(chains))
-                chains = [_follow(*pair, worker) for pair in zip(chains, covers, strict=True)]
+    def add_ask(self, ask: Ask) -> None:
+        sequence, message = ask.sequence, self._common
+        asked = [need.worker for need in ask.needs]
+        self._admit(sequence, asked)
+        unsent = ((tuple(sequence.take_unsent(sequence.workers[w])), w) for w in asked)
+        for symbols, workers in _grouped(unsent).items():
+            if symbols:
+                entry = Entry(self._audience(workers), sequence.slot, len(symbols), 0, symbols)
+                message.entries.append(entry)
+        for wanted, workers in _grouped(((n.width, n.tokens), n.worker) for n in ask.needs).items():
+            where = self._audience(workers), sequence.slot
+            message.questions.append(Question(*where, ask.topic, ask.position, *wanted))
+        self._exchange.asks.append(ask)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the next message asks for anything, so that it is worth a round."""
+        return bool(self._working or self._exchange.searches)
+
+    def send(self, began: float) -> Exchange:
+        """Broadcasts the message, which the caller began to put together at the time `began`."""
+        federation, exchange = self._federation, self._exchange
+        self._common.working = self._audience(sorted(self._working))
+        common, private = msgpack.encode(trimmed(self._common)), [b""] * len(federation.placement)
+        for number, message in self._private.items():
+            private[number] = msgpack.encode(trimmed(message))
+        federation.link.broadcast(Operation.ROUND, common, private)
+        self._start_message()
+        sizes = [REQUEST_HEADER.size + len(common) + len(part) for part in private]
+        exchange.request_bytes = self._shared_out(sizes)
+        exchange.timing.sent_at = time.perf_counter()
+        exchange.timing.sending_seconds = exchange.timing.sent_at - began
+        return exchange
+
+    def _shared_out(self, by_rank: list[int]) -> list[int]:
+        """Divides each rank's bytes among its workers."""
+        pairs = zip(by_rank, self._federation.placement, strict=True)
+        return self._federation.by_worker([size // len(workers) for size, workers in pairs])
+
+    def _gather(self, exchange: Exchange) -> dict[int, WorkerReply]:
+        timing, began = exchange.timing, time.perf_counter()
+        by_rank = self._federation.gather()
+        earlier, self._last_arrival = self._last_arrival, (now := time.perf_counter())
+        timing.waiting_seconds, timing.trip_seconds = now - began, now - timing.sent_at
+        timing.gap_seconds = now - earlier
+        timing.compute_seconds, timing.rows = [0.0] * self._count, [0] * self._count
+        exchange.reply_bytes = self._shared_out([REPLY_HEADER.size + len(r.data) for r in by_rank])
+        replies: dict[int, WorkerReply] = {}
+        for workers, reply in zip(self._federation.placement, by_rank, strict=True):
+            replies.update(zip(workers, _REPLIES.decode(reply.data), strict=True))
+            # The workers on a rank have one pass together, so those that replied share its cost.
+            sharers = [worker for worker in workers if replies[worker] != WorkerReply()] or workers
+            for worker in sharers:
+                timing.compute_seconds[worker] = reply.seconds / len(sharers)
+                timing.rows[worker] = reply.rows // len(sharers)
+        return replies
+
+    def _fill_trees(self, exchange: Exchange, replies: dict[int, WorkerReply]) -> None:
+        for worker, chains in exchange.chains.items():
+            reply = replies[worker]
+            if reply.covers:
+                covers = zip(chains, decode_covers(reply.covers), strict=True)
+                chains = [_covered(nodes, cover, worker) for nodes, cover in covers]
             nodes = [node for chain in chains for node in chain]
-            for node, answer in zip(nodes, self._unpack(data, len(nodes)), strict=True):
-                node.answers.setdefault(worker, answer)
-            flight.positions.append(len(nodes))
-        flight.chains = []
+            answers = self._unpack(reply.positions, len(nodes) - len(reply.failed_positions))
+            for node, answer in zip(
+                nodes, _with_gaps(answers, reply.failed_positions), strict=True
+            ):
+                if answer is None:
+                    node.failed += (worker,)
+                else:
+                    node.answers.setdefault(worker, answer)
+            exchange.timing.positions[worker] += len(nodes)
 
-    def submit_texts(self, asks: list[Ask]) -> PendingRound:
-        """Each ask names the symbols that follow a new sequence's prompt."""
-        began = time.perf_counter()
-        for ask in asks:
-            self._next.admitted += _admissions(ask.sequence, ask.sequence.workers)
-            self._next.questions += ask.questions()
-        return self._send(Operation.READ, began)
+    def _answers(self, exchange: Exchange, replies: dict[int, WorkerReply]) -> list[list[Answers]]:
+        answers: dict[int, Iterator[Any]] = {
+            worker: _with_gaps(self._wire.decode_candidates(reply.answers), reply.failed_answers)
+            for worker, reply in replies.items()
+        }
+        by_ask = []
+        for ask in exchange.asks:
+            workers, positions = [need.worker for need in ask.needs], 1
+            if ask.topic == Topic.GIVEN_TEXT:
+                positions = len(ask.needs[0].tokens)
+                for worker in workers:
+                    exchange.timing.positions[worker] += positions
+            by_ask.append([{w: next(answers[w]) for w in workers} for _ in range(positions)])
+        return by_ask
 
-    def text_answers(self, flight: PendingRound, asks: list[Ask]) -> list[list[Answers]]:
-        """For each ask, by position."""
-        decoded = [self._wire.decode_candidates(reply.data) for reply in flight.replies]
-        flight.positions, replies = list(map(len, decoded)), list(map(iter, decoded))
-        return [
-            [{n.worker: next(replies[n.worker]) for n in ask.needs} for _ in ask.needs[0].tokens]
-            for ask in asks
-        ]
-
-    def ask(self, operation: Operation, asks: list[Ask]) -> PendingRound:
-        began = time.perf_counter()
-        for ask in asks:
-            views = ask.sequence.workers
-            news = ((tuple(ask.sequence.news(views[n.worker])), n.worker) for n in ask.needs)
-            for own, mask in _masks(news).items():
-                if own:
-                    self._next.entries.append(Entry(ask.sequence.slot, mask, len(own), 0, [*own]))
-            self._next.questions += ask.questions()
-        return self._send(operation, began)
-
-    def answers(self, flight: PendingRound, asks: list[Ask]) -> list[Answers]:
-        """Each ask's, by worker."""
-        replies = [iter(self._wire.decode_candidates(reply.data)) for reply in flight.replies]
-        flight.replies = []  # a step's report keeps its flights, and whole distributions are large
-        return [{n.worker: next(replies[n.worker]) for n in ask.needs} for ask in asks]
+    def collect(self, exchange: Exchange) -> Replies:
+        """Waits for the oldest exchange. Answers to drafts go straight into the trees' nodes."""
+        replies = self._gather(exchange)
+        exchange.timing.positions = [0] * self._count
+        self._fill_trees(exchange, replies)
+        has_more = {worker: iter(reply.has_more_pieces) for worker, reply in replies.items()}
+        for sequence in exchange.prompt_pieces:
+            for worker, state in sequence.workers.items():
+                state.is_reading_prompt = state.is_reading_prompt and next(has_more[worker])
+        likelihoods = {worker: iter(reply.likelihoods) for worker, reply in replies.items()}
+        found = {worker: dict(reply.found) for worker, reply in replies.items()}
+        return Replies(
+            self._answers(exchange, replies) if exchange.asks else [],
+            [
+                {w: next(likelihoods[w]) for w in sequence.workers}
+                for sequence in exchange.weighings
+            ],
+            [{w: found[w][id_] for w in workers} for id_, workers in exchange.searches],
+        )

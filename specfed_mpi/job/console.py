@@ -15,6 +15,7 @@ from specfed_mpi.errors import printable
 from specfed_mpi.records.generations import read_generations
 
 _LOG_SECONDS = 15.0
+_SHOWN_SAMPLES = 5
 
 
 def excerpt(text: Any, limit: int = 160) -> str:
@@ -103,17 +104,26 @@ def show_first_prompt(console: Console, rendered: dict[str, str], stops: list[st
     """rendered: the text by model name."""
     texts, say = dict.fromkeys(rendered.values()), console.say
     for text in texts:
-        readers = ", ".join(name for name, own in rendered.items() if own == text)
+        readers = ", ".join(name for name, read in rendered.items() if read == text)
         say(f"First prompt, as read by {readers if len(texts) > 1 else 'the workers'}:")
         say(f"  {excerpt(text, 600)}")
     if stops:
         say(f"Stop strings: {', '.join(map(repr, stops))}")
 
 
+def _credit(row: dict[str, Any], source: dict[str, Any]) -> str:
+    share = f", weight {row['weights'][source['worker']]:.2f}" if "weights" in row else ""
+    return f"worker {source['worker'] + 1} ({excerpt(source['name'])}{share})"
+
+
 def show_summary(console: Console, folder: Path, summary: dict[str, Any]) -> None:
     say = console.say
-    for row in islice(read_generations(folder), 3):
+    for row in islice(read_generations(folder), _SHOWN_SAMPLES):
         say(f"\n{excerpt(row['prompt'])}\n  -> {excerpt(row.get('error') or row['text'])}")
+        if row.get("unsupported"):
+            say("  No worker's passage helps with this question.")
+        elif "sources" in row:
+            say(f"  From {'; '.join(_credit(row, source) for source in row['sources'])}")
         if row.get("logprob") is not None:
             say(f"  log-probability: {row['logprob']:.2f}")
     reasons, tokens = summary["finish_reasons"], summary["generated_tokens"]

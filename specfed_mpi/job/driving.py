@@ -1,23 +1,46 @@
-"""Runs an engine over a selection of prompts, for the job and the library alike."""
+"""Feeds a selection of prompts to the engine, for the job and the library alike.
 
-from collections.abc import Callable, Iterator
+Several library calls can share one engine, so none of them may loop over its steps. Each is a
+`Task`: a generator that yields the engine when it needs a step, and is sent that step's updates.
+"""
+
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from specfed_mpi.errors import JobEnd
 from specfed_mpi.job.console import Console, Progress, show_first_prompt
 from specfed_mpi.job.notes import notes
-from specfed_mpi.job.rows import Finished, RowMaker
+from specfed_mpi.job.rows import RowMaker, Sample
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.settings import Settings
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These import torch, which waits until the input has been checked.
     from specfed_mpi.engine.deployment import Deployment
-    from specfed_mpi.engine.stepping import RoundReport, Stepper
+    from specfed_mpi.engine.engine import Engine
+    from specfed_mpi.engine.rounds import RoundReport
+    from specfed_mpi.engine.updates import Finished, Update
+    from specfed_mpi.sequences.request import Request
+    from specfed_mpi.sequences.scoring import ScoreRequest
 
 Result = TypeVar("Result")
-OnStep = Callable[[list[Finished], "RoundReport | None"], None]
+Task = Generator["Engine", "list[Update]", Result]
+OnStep = Callable[[list[Sample], "RoundReport | None"], None]
+# A model is taken to be broken once it has given NaN on this many prompts, and no token at all.
+_PROMPTS_OF_A_BROKEN_MODEL = 16
+
+
+def run_alone(task: Task[Result]) -> Result:
+    """Runs a task that has the engine to itself."""
+    with closing(task):
+        try:
+            engine = next(task)
+            while True:
+                engine = task.send(engine.step())
+        except StopIteration as end:
+            return cast(Result, end.value)
 
 
 class Driver:
@@ -31,58 +54,111 @@ class Driver:
         imposed: dict[str, Any] | None = None,
     ) -> None:
         """Tries each shape of prompt on the chat templates, which needs no weights."""
+        from specfed_mpi.intake.base import Run
+
         self._settings, self._deployment = settings, deployment
         self._selection, self._console = selection, console
-        self._intake = deployment.intake(settings, date, imposed)
-        self.total = selection.samples
+        self._intake = deployment.unit.intake(Run(settings, date, imposed, self._keep_alive))
+        self._rows = RowMaker(deployment.unit.describe, len(settings.workers))
+        self._open: set[int] = set()  # These are the ids of this driver's requests in the engine.
+        self._nan_errors: dict[int, str] = {}  # These are keyed by the prompt's index.
+        self._tokens, self.total = 0, selection.samples
         if examples := selection.one_of_each_shape(settings):
             first, *_ = [self._intake.render(prompt) for prompt in examples]
             show_first_prompt(console, first, examples[0].settings.get("stop", settings.stop))
         for note in (*selection.notes, *notes(settings, deployment, self._intake, examples)):
             console.note(note)
 
+    def router_digests(self) -> dict[str, str]:
+        """Identifies the routers that the settings or any row name."""
+        paths = {self._settings.router, *self._selection.routers}
+        return {path: self._intake.router_at(path).digest for path in sorted(filter(None, paths))}
+
+    def _keep_alive(self) -> None:
+        federation = self._deployment.federation
+        federation.link.heartbeat.progress()
+        federation.stop.check()
+
     def _watched_prompts(self) -> Iterator[Prompt]:
         """A long stretch of finished prompts passes without a round."""
-        federation = self._deployment.federation
         for prompt in self._selection:
-            federation.link.heartbeat.progress()
-            federation.stop.check()
+            self._keep_alive()
             yield prompt
 
-    def run(self, on_step: OnStep, done: set[tuple[int, int]]) -> None:
-        """done: (index, sample) of those to leave out. Whatever happens, the engine ends idle."""
-        from specfed_mpi.engine.score_intake import ScoreIntake
-
-        deployment, prompts = self._deployment, self._watched_prompts()
-        for note in deployment.loading_notes:
-            self._console.note(note)
-        rows = RowMaker(deployment.unit.describe, len(self._settings.workers))
-        progress = Progress(self._console, self.total, len(done), self._settings.max_new_tokens)
-        with closing(progress), deployment.federation.link.heartbeat.demanding():
-            if self._settings.is_scoring:
-                deployment.scoring_engine.add(
-                    ScoreIntake(self._intake).score_requests(prompts, done)
-                )
-                self._drain(deployment.scoring_engine, rows.scored, on_step, progress)
-            else:
-                deployment.engine.add(self._intake.requests(prompts, done))
-                self._drain(deployment.engine, rows.generated, on_step, progress)
-
-    def _drain(
+    def run(
         self,
-        engine: "Stepper[Any, Result]",
-        finish: Callable[[Result], Finished],
         on_step: OnStep,
+        done: set[tuple[int, int]],
+        on_text: Callable[[str], None] | None = None,
+    ) -> Task[None]:
+        """Leaves out the samples whose (index, sample) is in `done`.
+
+        `on_text` is given text as it becomes final. Closing the task aborts its requests.
+        """
+        engine, settings = self._deployment.load(), self._settings
+        heartbeat = self._deployment.federation.link.heartbeat
+        for note in self._deployment.loading_notes:
+            self._console.note(note)
+        make = self._intake.score_requests if settings.is_scoring else self._intake.requests
+        requests: Iterator[Request | ScoreRequest] = make(self._watched_prompts(), done)
+        progress = Progress(self._console, self.total, len(done), settings.max_new_tokens)
+        updates: list[Update] = []
+        try:
+            while True:
+                with heartbeat.demanding():
+                    self._take(updates, on_step, on_text, progress)
+                    while (engine.wants_requests or not self._open) and (
+                        new := next(requests, None)
+                    ):
+                        for part in new.parts:
+                            part.streams = bool(on_text)
+                        self._open.add(engine.add(new))
+                if not self._open:
+                    return
+                self._keep_alive()
+                updates = yield engine
+        finally:
+            progress.close()
+            for request_id in self._open:
+                engine.abort(request_id)
+
+    def _take(
+        self,
+        updates: "list[Update]",
+        on_step: OnStep,
+        on_text: Callable[[str], None] | None,
         progress: Progress,
     ) -> None:
-        try:
-            while not engine.is_idle:
-                self._deployment.federation.stop.check()
-                step = engine.step()
-                on_step(list(map(finish, step.finished)), step.round)
-                progress.advance(
-                    len(step.finished), step.round.committed_tokens if step.round else 0
-                )
-        except BaseException:
-            engine.cancel()
-            raise
+        """Passes on the updates that concern this driver's requests."""
+        from specfed_mpi.engine.updates import Finished, NewText
+
+        samples, report = [], None
+        for update in updates:
+            if isinstance(update, NewText):
+                if on_text and update.request_id in self._open:
+                    on_text(update.text)
+            elif isinstance(update, Finished):
+                if update.request_id in self._open:
+                    samples.append(self._sample(update))
+            else:
+                report = update.only(self._open)
+        tokens = report.tokens.total() if report else 0
+        self._tokens += tokens
+        on_step(samples, report)
+        progress.advance(len(samples), tokens)
+        self.refuse_broken_model(_PROMPTS_OF_A_BROKEN_MODEL)
+
+    def _sample(self, update: "Finished") -> Sample:
+        from specfed_mpi.sequences.scoring import ScoreRequest
+
+        result, rows = update.result, self._rows
+        sample = rows.scored(result) if isinstance(result, ScoreRequest) else rows.generated(result)
+        if update.is_last:
+            self._open.remove(update.request_id)
+        if result.has_bad_logits and not self._tokens:
+            self._nan_errors[sample.row["index"]] = sample.row["error"]
+        return sample
+
+    def refuse_broken_model(self, least_prompts: int) -> None:
+        if not self._tokens and len(self._nan_errors) >= least_prompts:
+            raise JobEnd(f"No prompt has succeeded. {next(iter(self._nan_errors.values()))}")

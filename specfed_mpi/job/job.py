@@ -19,7 +19,7 @@ from specfed_mpi.engine.federation import Federation
 from specfed_mpi.errors import InputError, Stopped
 from specfed_mpi.job import resuming
 from specfed_mpi.job.console import Console, show_summary
-from specfed_mpi.job.driving import Driver
+from specfed_mpi.job.driving import Driver, Task, run_alone
 from specfed_mpi.job.recorder import Recorder
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records import folder as folders
@@ -49,7 +49,7 @@ def run_job(settings: Settings, link: Link, stop: StopSignal) -> None:
     out = Path(settings.out).expanduser() if settings.out else folders.new_folder()
     job = Job(settings, selection, out, Console(), psutil.Process().create_time())
     try:
-        job.run(lambda: describe(settings, Federation(link, stop), specs, selection.samples))
+        run_alone(job.run(lambda: describe(settings, Federation(link, stop), specs)))
     except Stopped:
         raise Stopped(
             "Stopped by a signal. Finished generations are saved. "
@@ -63,12 +63,12 @@ class Job:
     def __init__(
         self, settings: Settings, selection: Selection, out: Path, console: Console, began: float
     ) -> None:
-        """began: the time from which loading counts."""
+        """Loading time counts from the time `began`."""
         self._settings, self._selection, self._console = settings, selection, console
         self._out, self._folder, self._began = out, resuming.folder_of(settings, out), began
         self._imposed: dict[str, Any] = {}
 
-    def run(self, deploy: Callable[[], "Deployment"]) -> None:
+    def run(self, deploy: Callable[[], "Deployment"]) -> Task[None]:
         settings = self._settings
         if settings.shard:
             folders.check_shard_parent(self._out)
@@ -76,14 +76,14 @@ class Job:
             if earlier := read_manifest(self._folder):
                 self._refuse(resuming.input_difference(earlier, settings, self._selection))
             log, deployment = GenerationLog(self._folder), deploy()
-            self._run(log, deployment, earlier, date := self._date(earlier))
+            yield from self._run(log, deployment, earlier, date := self._date(earlier))
             # Scoring gives each member's figures as it goes.
             if settings.with_members and not settings.is_scoring:
                 for worker in range(len(settings.workers)):
-                    self._run_member(worker, deployment, date)
+                    yield from self._run_member(worker, deployment, date)
 
-    def _run_member(self, worker: int, deployment: "Deployment", date: str) -> None:
-        """The same run, with all the weight on one worker."""
+    def _run_member(self, worker: int, deployment: "Deployment", date: str) -> Task[None]:
+        """Repeats the run with all the weight on one worker."""
         weights = [float(other == worker) for other in range(len(self._settings.workers))]
         member = copy(self)
         member._imposed = {"weights": weights, "combine": "mean"}
@@ -94,14 +94,20 @@ class Job:
         self._console.say(f"\n{self._settings.workers[worker]} alone:")
         with folders.claimed(member._folder):
             log, earlier = GenerationLog(member._folder), read_manifest(member._folder)
-            member._run(log, deployment, earlier, date)
+            yield from member._run(log, deployment, earlier, date)
 
-    def _refuse(self, difference: str | None) -> None:
+    def _refuse(self, difference: str | None, details: str = "") -> None:
         if difference:
             raise InputError(
                 f"{self._folder} holds another run: {difference}. "
-                "Restore that to resume it, or choose another --out."
+                f"Restore that to resume it, or choose another --out.{details}"
             )
+
+    def _check_models(self, earlier: Manifest, now: Manifest, deployment: "Deployment") -> None:
+        details, engine = "", deployment.engine
+        if earlier["documents"] != now["documents"] and (not engine or engine.is_idle):
+            details = deployment.documents.name_changes(earlier["documents"])
+        self._refuse(model_difference(earlier, now), details)
 
     def _date(self, earlier: Manifest | None) -> str:
         """The run's first date, which is what a chat template sees in every attempt and shard."""
@@ -110,7 +116,7 @@ class Job:
             return str(earlier["date"])
         return folders.shared_date(self._out, today) if self._settings.shard else today
 
-    def _attempt(self, deployment: "Deployment") -> dict[str, Any]:
+    def _attempt(self, deployment: "Deployment", is_cold: bool) -> dict[str, Any]:
         library = deployment.federation.link.library
         versions = {"specfed_mpi": specfed_mpi.__version__, "mpi": library}
         return {
@@ -119,6 +125,8 @@ class Job:
             "hosts": [machine.host for machine in deployment.machines],
             "threads": deployment.resources.threads,
             "turns": deployment.resources.turns,
+            "placement": deployment.federation.placement,
+            "cold_cache": is_cold,
             "batch_size": deployment.resources.batch_size,
             "versions": versions | _library_versions(),
             "settings": self._settings.model_dump(include=SPEED_SETTINGS | EXACT_SPEED_SETTINGS),
@@ -126,17 +134,11 @@ class Job:
 
     def _run(
         self, log: GenerationLog, deployment: "Deployment", earlier: Manifest | None, date: str
-    ) -> None:
+    ) -> Task[None]:
         settings, selection, folder = self._settings, self._selection, self._folder
         say = self._console.say
-        driver = Driver(
-            settings,
-            deployment,
-            selection,
-            self._console,
-            datetime.fromisoformat(date),
-            self._imposed,
-        )
+        when, was_loaded = datetime.fromisoformat(date), deployment.engine
+        driver = Driver(settings, deployment, selection, self._console, when, self._imposed)
         if not self._imposed:
             say("Loading the models; any that are new are downloaded first.")
         manifest = {
@@ -146,10 +148,11 @@ class Job:
             "prompts": {"count": selection.total, "digest": selection.digest(selection.total)},
             "first_index": selection.first_index,
             "has_requests": int(selection.has_requests),
-            **deployment.identity,
+            "routers": driver.router_digests(),
+            **deployment.fetch(self._console.tell),
         }
         if earlier:
-            self._refuse(model_difference(earlier, manifest))
+            self._check_models(earlier, manifest, deployment)
             is_whole = len(log.earlier) == driver.total and folders.is_finished(folder)
             if is_whole and earlier["settings"]["limit"] == settings.limit:
                 say(f"{folder} is already finished.")
@@ -157,9 +160,14 @@ class Job:
             say(f"Resuming: {len(log.earlier)} of {driver.total} samples are done.")
             if earlier["format_version"] < FORMAT_VERSION:
                 self._console.note("An older release began this run; the rest has today's rules.")
-        critical_path = deployment.engine.policy.forecast.critical_path  # this loads the weights
+        engine = deployment.load()
+        # A member's speed is its own only if it finds no prompt in the caches.
+        if is_cold := engine.is_idle and bool(
+            self._imposed or settings.with_members or not was_loaded
+        ):
+            engine.reset()
         attempts = earlier["attempts"] if earlier else []
-        manifest["attempts"] = [*attempts, self._attempt(deployment)]
+        manifest["attempts"] = [*attempts, self._attempt(deployment, is_cold)]
         with folders.writing(folder):
             folders.begin(folder, manifest)
             log.open()
@@ -167,6 +175,11 @@ class Job:
             with closing(
                 metrics.MetricsWriter(folder, {"format_version": FORMAT_VERSION})
             ) as writer:
-                driver.run(Recorder(log, writer, len(attempts), critical_path).record, log.earlier)
+                recorder = Recorder(
+                    log, writer, len(attempts), engine.policy.forecast.critical_path
+                )
+                yield from driver.run(recorder.record, log.earlier)
             summary = folders.finish(folder, manifest, [(folder, 0)])
+        if not log.earlier:
+            driver.refuse_broken_model(least_prompts=1)
         show_summary(self._console, folder, summary)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from specfed_mpi.engine.request import DRAFT
 from specfed_mpi.prompts.prompt import Prompt
+from specfed_mpi.sequences.request import DRAFT
 from specfed_mpi.settings import Settings, flag
 
 if TYPE_CHECKING:
     from specfed_mpi.engine.deployment import Deployment
-    from specfed_mpi.engine.intake import Intake
+    from specfed_mpi.intake.base import Intake
     from specfed_mpi.models.card import Card
 
 # By setting, the value at which it does nothing.

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from specfed_mpi.job.rows import Finished, round_row
+from specfed_mpi.job.rows import Sample, round_row
 from specfed_mpi.records.generations import GenerationLog
 from specfed_mpi.records.metrics import MetricsWriter
 
 if TYPE_CHECKING:
-    from specfed_mpi.engine.stepping import RoundReport
+    from specfed_mpi.engine.rounds import RoundReport
 
 
 class Recorder:
@@ -24,7 +24,7 @@ class Recorder:
         self._critical_path = critical_path
         self._flush_seconds, self._round_began = 0.0, time.perf_counter()
 
-    def record(self, finished: list[Finished], report: "RoundReport | None") -> None:
+    def record(self, finished: list[Sample], report: "RoundReport | None") -> None:
         began = time.perf_counter()
         if finished:
             # Generations go first, so that metrics never describe a sample that will be run again.

@@ -10,17 +10,17 @@ from specfed_mpi.records.batch_output import spelled
 from specfed_mpi.records.schema import FINISH_REASONS, SOURCES
 
 if TYPE_CHECKING:
-    from specfed_mpi.engine.request import Request
-    from specfed_mpi.engine.scoring import ScoreRequest, Text
-    from specfed_mpi.engine.sequence import Sequence
-    from specfed_mpi.engine.stepping import RoundReport
+    from specfed_mpi.engine.rounds import RoundReport
     from specfed_mpi.protocols.likelihoods import Likelihoods
+    from specfed_mpi.sequences.request import Request
+    from specfed_mpi.sequences.scoring import ScoreRequest, Text
+    from specfed_mpi.sequences.sequence import Generation
 
 Row = dict[str, Any]
 Tables = dict[str, list[Row]]
 
 
-class Finished(NamedTuple):
+class Sample(NamedTuple):
     """A generated or a scored sample."""
 
     row: Row  # This is its line of generations.jsonl.
@@ -48,6 +48,22 @@ def _row(
         "token_ids": tokens,
         "finish_reason": reason,
     } | {name: value for name, value in more.items() if value is not None}
+
+
+def _provenance(request: "Request") -> Row:
+    """Says which workers had a say in a sample, and which passages they read."""
+    retrieval, weights = request.retrieval, request.params.weights
+    if request.error or (retrieval and retrieval.must_weigh):
+        return {}
+    row: Row = {"weights": list(weights)} if request.has_own_weights else {}
+    if retrieval and retrieval.has_documents:
+        readers = sorted(
+            (w for w in retrieval.sources if weights[w]), key=lambda w: (-weights[w], w)
+        )
+        row["sources"] = [{"worker": w, "name": retrieval.sources[w]} for w in readers]
+        if retrieval.is_unsupported or not readers:
+            row["unsupported"] = True
+    return row
 
 
 class RowMaker:
@@ -80,12 +96,10 @@ class RowMaker:
         first: float,
     ) -> Tables:
         """The sample was admitted at the time `began`, and had its first token at `first`."""
-        key, read = (
-            {"index": row["index"], "sample": row["sample"]},
-            request.tokens if request else {},
-        )
+        key = {"index": row["index"], "sample": row["sample"]}
+        read = {m: request.prompt_length(m) for m in request.tokens} if request and began else {}
         totals = {
-            "prompt_tokens": [len(read.get(w, ())) if began else 0 for w in range(self._workers)],
+            "prompt_tokens": [read.get(w, 0) for w in range(self._workers)],
             "generated_tokens": len(row["token_ids"]),
             "finish_reason": FINISH_REASONS.index(row["finish_reason"]),
             "first_token_seconds": first - began,
@@ -104,20 +118,21 @@ class RowMaker:
             ]
         return {"sequences": [key | totals], "logprobs": logprobs, "top_logprobs": top_logprobs}
 
-    def generated(self, sequence: "Sequence") -> Finished:
+    def generated(self, sequence: "Generation") -> Sample:
         request, prompt = sequence.request, sequence.request.prompt
         text, tokens, written = sequence.output()
         found = [(one.symbol, one.likelihoods) for one in written if one.likelihoods]
         row = _row(
             prompt, sequence.sample, text, tokens, sequence.finish_reason, error=sequence.error
         )
+        row |= _provenance(request)
         if request.logprobs is not None:
             # A first token that spells only the healed end of the prompt is not in the output.
-            healed = request.params.healed if len(written) == len(sequence.tokens) else ""
+            healed = request.params.healed if len(written) == len(sequence.symbols) else ""
             row["logprobs"] = self._entries(found, request.logprobs, healed)
         if prompt.request:
-            read = next(iter(request.tokens.values()), ())
-            row["request"] = prompt.request | {"prompt_tokens": len(read)}
+            length = next(map(request.prompt_length, request.tokens), 0)
+            row["request"] = prompt.request | {"prompt_tokens": length}
 
         def tables() -> Tables:
             positions = [
@@ -137,13 +152,13 @@ class RowMaker:
             times = sequence.admitted_at, sequence.first_token_at
             return self._tables(row, request, found, *times) | {"positions": positions}
 
-        return Finished(row, tables)
+        return Sample(row, tables)
 
-    def scored(self, score_request: "ScoreRequest") -> Finished:
+    def scored(self, score_request: "ScoreRequest") -> Sample:
         prompt = score_request.prompt
         if score_request.error:
             row = _row(prompt, score_request.sample, "", [], "error", error=score_request.error)
-            return Finished(row, lambda: self._tables(row, None, [], 0.0, math.nan))
+            return Sample(row, lambda: self._tables(row, None, [], 0.0, math.nan))
         best: Text = max(score_request.texts, key=lambda text: text.logprob)
         request, found = best.windows[0].request, list(zip(best.symbols, best.found, strict=True))
         row = _row(prompt, score_request.sample, best.content, best.token_ids, "stop") | {
@@ -152,34 +167,32 @@ class RowMaker:
             "is_greedy": all(window.is_greedy for window in best.windows),
             "windows": len(best.windows),
         }
+        row |= _provenance(request)
         if prompt.choices:
             row["choices"] = prompt.choices
             row["choice_logprobs"] = [_finite(text.logprob) for text in score_request.texts]
             row["choice_worker_logprobs"] = [text.worker_logprobs for text in score_request.texts]
         if request.logprobs is not None:
             row["logprobs"] = self._entries(found, request.logprobs)
-        return Finished(
-            row, lambda: self._tables(row, request, found, score_request.began, math.nan)
-        )
+        return Sample(row, lambda: self._tables(row, request, found, score_request.began, math.nan))
 
 
 def round_row(report: "RoundReport", critical_path: Callable[[list[float]], float]) -> Row:
     """Returns a row of the `rounds` table, without the columns that only the recorder knows."""
-    flight, flights = report.flight, [report.flight, *report.later_flights]
-    computing = [reply.seconds for reply in flight.replies]
-    waiting = min(critical_path(computing), flight.waiting_seconds)
+    exchanges, timing = report.exchanges, report.exchanges[0].timing
+    waiting = min(critical_path(timing.compute_seconds), timing.waiting_seconds)
     return {
         "draft_seconds": report.draft_seconds,
-        "broadcast_seconds": flight.sending_seconds,
+        "broadcast_seconds": timing.sending_seconds,
         "wait_seconds": waiting,
-        "gather_seconds": flight.waiting_seconds - waiting,
+        "gather_seconds": timing.waiting_seconds - waiting,
         "verify_seconds": report.verify_seconds,
-        "compute_seconds": computing,
+        "compute_seconds": timing.compute_seconds,
         "batch_size": report.batch_size,
         "gamma": report.gamma,
-        "committed_tokens": report.committed_tokens,
-        "scored_positions": flight.positions,
-        "downlink_bytes": [sum(one.request_bytes for one in flights)] * len(computing),
-        "uplink_bytes": list(map(sum, zip(*(one.reply_bytes for one in flights), strict=True))),
+        "committed_tokens": report.tokens.total(),
+        "scored_positions": timing.positions,
+        "downlink_bytes": list(map(sum, zip(*(e.request_bytes for e in exchanges), strict=True))),
+        "uplink_bytes": list(map(sum, zip(*(e.reply_bytes for e in exchanges), strict=True))),
         "second_asks": report.second_asks,
     }

@@ -14,11 +14,11 @@ from specfed_mpi.settings import Settings, generation_settings, group_of
 _OF_ONE_CALL = {"prompts", "dataset", "references", "out", "score", "choices_field", "with_members"}
 _OF_THE_JOB_ONLY = {"prompt", "shard"}
 _PER_CALL = {name for name in Settings.model_fields if group_of(name) in ("prompts", "sampling")}
-_PER_CALL = _PER_CALL - _OF_THE_JOB_ONLY | {"weights", "combine", "out"}
-_PATHS = ("prompts", "references", "template_file", "out")
-_SCORED = "scored text"  # the column that a pair's second half goes to
+_PER_CALL = _PER_CALL - _OF_THE_JOB_ONLY | {"weights", "weighting", "router", "combine", "out"}
+_PATHS = ("prompts", "references", "template_file", "router", "out")
+_SCORED = "scored text"  # A pair's second half goes to this column.
 
-Call = tuple[list[Any] | None, dict[str, Any]]  # the rows, unless a setting names their source
+Call = tuple[list[Any] | None, dict[str, Any]]  # The rows are None if a setting names their source.
 
 
 def _as_data(value: Any) -> Any:
@@ -51,7 +51,7 @@ def for_ensemble(keywords: dict[str, Any]) -> dict[str, Any]:
     for name in sorted(given.keys() & (_OF_ONE_CALL | _OF_THE_JOB_ONLY)):
         raise InputError(f"'{name}' belongs to {'a call' if name in _OF_ONE_CALL else 'the job'}.")
     settings_from(given)
-    return given
+    return given | {"router": _absolute(given["router"])} if given.get("router") else given
 
 
 def _absolute(path: str) -> str:
@@ -60,21 +60,21 @@ def _absolute(path: str) -> str:
 
 
 def _call(base: dict[str, Any], prompts: Any, keywords: dict[str, Any], extra: str) -> Call:
-    own, rows = overridden({}, _keywords(keywords)), None
-    for name in sorted(own.keys() - _PER_CALL - {extra}):
+    values, rows = overridden({}, _keywords(keywords)), None
+    for name in sorted(values.keys() - _PER_CALL - {extra}):
         advice = "this call does not take it" if name in _OF_ONE_CALL else "give it to Ensemble"
         raise InputError(f"'{name}' cannot be set here: {advice}.")
-    if (prompts is None) != ("dataset" in own):
+    if (prompts is None) != ("dataset" in values):
         raise InputError("Give either prompts or a dataset.")
     if isinstance(prompts, os.PathLike):
-        own["prompts"] = os.fspath(prompts)
+        values["prompts"] = os.fspath(prompts)
     elif hasattr(prompts, "to_dict") and hasattr(prompts, "columns"):  # a data frame
         rows = _plain(prompts.to_dict("records"))
     elif isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
         rows = _plain(list(prompts))
     elif prompts is not None:
         rows = _plain([prompts])
-    given = overridden(base, own)
+    given = overridden(base, values)
     for name in (*_PATHS, *["dataset"] * os.path.exists(given.get("dataset") or "")):
         if value := given.get(name):
             given[name] = (

@@ -7,20 +7,17 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
-from typing import Any
 
 import psutil
 
-from specfed_mpi.errors import JobEnd
-from specfed_mpi.system.launch import check_world, prepare_environment
+from specfed_mpi.library.calls import CallServer, Event
+from specfed_mpi.system.launch import prepare_environment
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.mpi import MpiLink
-from specfed_mpi.worker.serve import serve
+from specfed_mpi.worker.host import serve
 
 _START_SECONDS = 120.0
 _WATCH_SECONDS = 0.25
@@ -38,56 +35,33 @@ def _leave_with(pids: list[int], leave: Callable[[], None]) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-class _Server:
-    def __init__(self, link: MpiLink, stop: StopSignal, address: str) -> None:
-        self._link, self._stop = link, stop
-        door = socket.socket(socket.AF_UNIX)
-        door.connect(address)
-        self._connection = Connection(door.detach())
-        self._calls, self._lock = SimpleQueue[Any](), threading.Lock()
-        self._current = self._cancelled = 0  # calls' numbers
-        threading.Thread(target=self._listen, daemon=True).start()
+def _listen(connection: Connection, server: CallServer, leave: Callable[[], None]) -> None:
+    with suppress(EOFError, OSError):
+        while True:
+            server.inbox.put(connection.recv())
+    leave()
 
-    def _listen(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                number, method, arguments = self._connection.recv()
-                if method != "cancel":
-                    self._calls.put((number, method, arguments))
-                    continue
-                with self._lock:
-                    self._cancelled = number
-                    self._stop.received = self._current <= number
-        self.leave()
 
-    def leave(self) -> None:
-        with self._lock:
-            self._cancelled, self._stop.received = sys.maxsize, True
-        self._calls.put(None)
+def _serve_owner(link: MpiLink, stop: StopSignal, address: str, elders: list[int]) -> None:
+    """Runs the calls of the program that started the ranks, until it hangs up or ends."""
+    door = socket.socket(socket.AF_UNIX)
+    door.connect(address)
+    connection = Connection(door.detach())
 
-    def _send(self, kind: str, value: Any) -> None:
-        with suppress(OSError):  # the owner has gone
-            self._connection.send((self._current, kind, value))
+    def send(event: Event) -> None:
+        with suppress(OSError):  # The owner has gone.
+            connection.send(event)
 
-    def _start(self, is_live: bool, workers: int) -> None:
-        from specfed_mpi.library.session import QuietConsole, Session
+    def leave() -> None:
+        stop.received = True
+        server.inbox.put(None)
 
-        check_world(self._link.size, self._link.library, workers, [])
-        console = QuietConsole(lambda text: self._send("text", text), is_live)
-        self._session = Session(self._link, self._stop, console)
+    server = CallServer(send)
+    threading.Thread(target=_listen, args=(connection, server, leave), daemon=True).start()
+    threading.Thread(target=_leave_with, args=(elders, leave), daemon=True).start()
+    from specfed_mpi.library.session import Session
 
-    def run(self) -> None:
-        while call := self._calls.get():
-            number, method, arguments = call
-            with self._lock:
-                self._current, self._stop.received = number, number <= self._cancelled
-            try:
-                function = self._start if method == "start" else getattr(self._session, method)
-                self._send("result", function(*arguments))
-            except JobEnd as error:
-                self._send("error", (error.exit_code, str(error)))
-            except Exception:
-                self._send("error", (JobEnd.exit_code, f"rank 0 failed:\n{traceback.format_exc()}"))
+    server.run(Session(link, stop, server.emit))
 
 
 def main(address: str, owner: str) -> None:
@@ -95,15 +69,14 @@ def main(address: str, owner: str) -> None:
     stop = StopSignal()
     stop.install(signals=())
     link = MpiLink(_START_SECONDS, stop.wake)
-    server = None if link.rank else _Server(link, stop, address)
-    watched = [int(owner), os.getppid()], server.leave if server else lambda: None
-    threading.Thread(target=_leave_with, args=watched, daemon=True).start()
-    if server:
-        server.run()
-    else:
+    elders = [int(owner), os.getppid()]
+    if link.rank:
+        threading.Thread(target=_leave_with, args=(elders, lambda: None), daemon=True).start()
         serve(link, stop)
+    else:
+        _serve_owner(link, stop, address, elders)
     link.close()
-    gc.freeze()  # spares Python's shutdown a walk over torch's objects
+    gc.freeze()  # This spares Python's shutdown a walk over torch's objects.
 
 
 if __name__ == "__main__":

@@ -1,24 +1,24 @@
 """A script under mpirun or srun: its rank 0 is the server, and its other ranks the workers."""
 
 import atexit
+import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Generator
+from functools import cache, partial
 from typing import Any
 
-from specfed_mpi.command_line import settings_from
-from specfed_mpi.errors import InputError
+from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.job.console import Console
+from specfed_mpi.library.calls import CLOSED, Caller, CallServer, result_of
+from specfed_mpi.library.launcher import refuse_forked_child
 from specfed_mpi.settings import Settings
-from specfed_mpi.system.launch import check_world, prepare_environment
+from specfed_mpi.system.launch import prepare_environment
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.mpi import MpiLink
-from specfed_mpi.worker.serve import serve
+from specfed_mpi.worker.host import serve
 
-_STOP = StopSignal()
 _in_use = threading.Lock()
 
 
@@ -26,53 +26,55 @@ _in_use = threading.Lock()
 def server_link() -> MpiLink:
     """Returns on rank 0 alone. The others serve its ensembles until its script ends."""
     prepare_environment()
-    link = MpiLink(Settings().timeout, _STOP.wake)
+    link = MpiLink(Settings().timeout, (stop := StopSignal()).wake)
     if link.rank:
-        _STOP.install(signals=())
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher tells all, and rank 0 decides
-        serve(link, _STOP)
+        stop.install(signals=())
+        # The launcher passes Ctrl-C to every rank, and rank 0 decides what it means.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        serve(link, stop)
         link.close()
         raise SystemExit(0)
     atexit.register(link.close)
     return link
 
 
-@contextmanager
-def _interrupt_between_rounds() -> Iterator[None]:
-    """Ctrl-C inside a collective would leave the ranks out of step."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGINT, lambda *_: setattr(_STOP, "received", True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-        if _STOP.received:
-            _STOP.received = False
-            raise KeyboardInterrupt from None
-
-
 class LaunchedRanks:
+    """A thread runs the server, so that Ctrl-C in the script never interrupts a collective."""
+
     def __init__(self, given: dict[str, Any]) -> None:
         link = server_link()
-        check_world(link.size, link.library, len(settings_from(given).workers), sys.argv)
-        from specfed_mpi.library.session import QuietConsole, Session
+        from specfed_mpi.library.session import Session
 
-        terminal = Console()
-        self._session = Session(link, _STOP, QuietConsole(terminal.draw, terminal.is_live))
         if not _in_use.acquire(blocking=False):
             raise InputError("These ranks hold another ensemble. Close that first.")
+        self._owner_pid, self._stop = os.getpid(), StopSignal()
+        self._caller = Caller(lambda call: self._server.inbox.put(call))
+        self._server = CallServer(self._caller.deliver)
+        session = Session(link, self._stop, self._server.emit)
+
+        def serve_and_unload() -> None:
+            self._server.run(session)
+            self._stop.received = False
+            session.unload()
+
+        self._thread = threading.Thread(target=serve_and_unload, daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # This runs before the link closes.
         try:
-            self.call("load", given)
+            result_of(self.call("load", given, Console().is_live, sys.argv))
         except BaseException:
-            _in_use.release()
+            self.close()
             raise
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        with _interrupt_between_rounds():
-            return getattr(self._session, method)(*arguments)
+    def call(self, method: str, *arguments: Any) -> Generator[str, None, Any]:
+        refuse_forked_child(self._owner_pid)
+        return self._caller.call(method, *arguments)
 
     def close(self) -> None:
-        _in_use.release()
-        self.call("unload")
+        if os.getpid() == self._owner_pid:
+            self._caller.end(partial(JobEnd, CLOSED))
+            self._stop.received = True
+            self._server.inbox.put(None)
+            self._thread.join()
+            atexit.unregister(self.close)
+            _in_use.release()

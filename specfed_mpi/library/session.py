@@ -1,8 +1,8 @@
 """Rank 0 as a library's server: one deployment, and call after call."""
 
-import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,25 @@ from typing import Any
 from specfed_mpi.command_line import settings_from
 from specfed_mpi.engine.describing import describe
 from specfed_mpi.engine.federation import Federation
-from specfed_mpi.engine.request import DRAFT
-from specfed_mpi.errors import printable
+from specfed_mpi.errors import InputError, printable
 from specfed_mpi.job import resuming
 from specfed_mpi.job.console import Console
-from specfed_mpi.job.driving import Driver
+from specfed_mpi.job.driving import Driver, Task
 from specfed_mpi.job.job import Job
 from specfed_mpi.job.rows import Row
+from specfed_mpi.library.calls import EventKind
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records.generations import read_generations
+from specfed_mpi.sequences.request import DRAFT
 from specfed_mpi.settings import Settings
+from specfed_mpi.system.launch import check_world
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.link import Link
+from specfed_mpi.worker.host import WorkerHost, free_memory
 
 
 class QuietConsole(Console):
-    """Only notes, and the progress of long calls."""
+    """Shows only notes, and the progress of long calls."""
 
     quiet_seconds = 2.0
 
@@ -48,45 +51,85 @@ class QuietConsole(Console):
 
 
 class Session:
-    def __init__(self, link: Link, stop: StopSignal, console: Console) -> None:
-        self._federation, self._console = Federation(link, stop), console
-        self._prompts_so_far = 0
+    """A `CallServer` runs these methods. Those that return a task run side by side."""
 
-    def load(self, given: dict[str, Any]) -> None:
+    def __init__(
+        self, link: Link, stop: StopSignal, emit: Callable[[EventKind, Any], None]
+    ) -> None:
+        """`emit` sends an event of the running call to the program."""
+        self._link, self._stop, self._emit = link, stop, emit
+        self._federation = Federation(link, stop)
+        self._next_index = 0
+        self._folders: set[Path] = set()  # Calls are writing to these.
+
+    def load(self, given: dict[str, Any], is_live: bool, command: list[str]) -> None:
+        """`is_live` says whether stderr can redraw a line, and `command` how ranks were started."""
         settings = settings_from(given)
+        check_world(self._link.size, self._link.library, len(settings.workers), command)
+        self._console = QuietConsole(lambda text: self._emit("note", text), is_live)
         self._deployment = describe(settings, self._federation, resuming.model_specs(settings))
-        _ = self._deployment.engine
+        self._deployment.fetch(self._console.tell)
+        self._deployment.load()
 
     def unload(self) -> None:
         vars(self).pop("_deployment", None)
-        self._federation.call("unload", meanwhile=gc.collect)
+        self._federation.call(WorkerHost.unload, meanwhile=free_memory)
 
     def tokenizers(self) -> list[tuple[Any, int]]:
-        """Each worker's, with its context."""
+        """Gives each worker's tokenizer, with its context."""
         cards = (card for model, card in self._deployment.cards.items() if model != DRAFT)
         return [(card.tokenizer, card.context) for card in cards]
 
     def unit(self) -> str:
         return self._deployment.unit.name
 
-    def _unrecorded(self, settings: Settings, selection: Selection) -> list[Row]:
-        rows: list[Row] = []
-        driver = Driver(settings, self._deployment, selection, self._console, datetime.now())
-        driver.run(lambda finished, _: rows.extend(one.row for one in finished), set())
-        return sorted(rows, key=lambda row: (row["index"], row["sample"]))
-
-    def run(self, typed: list[Any] | None, given: dict[str, Any], counts_on: bool) -> list[Row]:
-        """counts_on: numbers the prompts after those of earlier calls, and so draws afresh."""
-        settings, first = settings_from(given), self._prompts_so_far if counts_on else 0
+    def run(
+        self, typed: list[Any] | None, given: dict[str, Any], counts_on: bool, streams: bool
+    ) -> Task[list[Row]]:
+        """With `counts_on`, prompts are numbered after earlier calls', and so draw afresh."""
+        settings, first = settings_from(given), self._next_index if counts_on else 0
         if earlier := resuming.precedent_of(settings):
             first = earlier["first_index"]
         selection = Selection(settings, typed, first)
-        if settings.out:
-            job = Job(settings, selection, Path(settings.out), self._console, time.time())
-            job.run(lambda: self._deployment)
-            rows = list(read_generations(Path(settings.out)))
-        else:
-            rows = self._unrecorded(settings, selection)
-        if rows and counts_on:
-            self._prompts_so_far = max(self._prompts_so_far, rows[-1]["index"] + 1)
-        return rows
+        end = max((prompt.index + 1 for prompt in selection), default=0) if counts_on else 0
+        with self._reserving(end):
+            if settings.out:
+                return (yield from self._recorded(settings, selection, Path(settings.out)))
+            return (yield from self._unrecorded(settings, selection, streams))
+
+    @contextmanager
+    def _reserving(self, end: int) -> Iterator[None]:
+        """Takes the indices below `end`. A call that fails gives them back, if it was the last."""
+        before = self._next_index
+        self._next_index = taken = max(before, end)
+        try:
+            yield
+        except BaseException:
+            if self._next_index == taken:
+                self._next_index = before
+            raise
+
+    def _recorded(self, settings: Settings, selection: Selection, out: Path) -> Task[list[Row]]:
+        # A folder's lock keeps out other processes only.
+        if (folder := out.resolve()) in self._folders:
+            raise InputError(f"Another call is using {out}. Wait for it, or choose another out.")
+        self._folders.add(folder)
+        try:
+            job = Job(settings, selection, out, self._console, time.time())
+            yield from job.run(lambda: self._deployment)
+        finally:
+            self._folders.remove(folder)
+        return list(read_generations(out))
+
+    def _unrecorded(
+        self, settings: Settings, selection: Selection, streams: bool
+    ) -> Task[list[Row]]:
+        rows: list[Row] = []
+        driver = Driver(settings, self._deployment, selection, self._console, datetime.now())
+        if streams and selection.samples != 1:
+            raise InputError(f"stream takes one prompt and one sample, not {selection.samples}.")
+        on_text = (lambda text: self._emit("text", text)) if streams else None
+        yield from driver.run(
+            lambda samples, _: rows.extend(s.row for s in samples), set(), on_text
+        )
+        return sorted(rows, key=lambda row: (row["index"], row["sample"]))

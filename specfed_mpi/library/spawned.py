@@ -2,23 +2,34 @@
 
 import sys
 import threading
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
+from functools import partial
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
 from typing import Any
 
 from specfed_mpi.command_line import settings_from
-from specfed_mpi.errors import JobEnd, ending
+from specfed_mpi.errors import JobEnd
+from specfed_mpi.library.calls import CLOSED, Call, Caller, result_of
 from specfed_mpi.library.launcher import RankProcesses, refuse_forked_child
 
 
-def _listen(connection: Connection, inbox: SimpleQueue[Any]) -> None:
+class _Disconnected(JobEnd):
+    """The socket to rank 0 has closed."""
+
+
+def _send(sender: ThreadPoolExecutor, connection: Connection, call: Call) -> None:
+    with suppress(RuntimeError):  # An unfinished stream may be cancelled as Python exits.
+        sender.submit(connection.send, call)
+
+
+def _listen(connection: Connection, caller: Caller) -> None:
+    """This holds no reference to the ranks, so that they still end when they are collected."""
     with suppress(EOFError, OSError):
         while True:
-            inbox.put(connection.recv())
-    inbox.put(None)
+            caller.deliver(connection.recv())
+    caller.end(_Disconnected)
 
 
 class SpawnedRanks:
@@ -26,46 +37,26 @@ class SpawnedRanks:
 
     def __init__(self, given: dict[str, Any]) -> None:
         workers = len(settings_from(given).workers)
-        self._inbox, self._sender = SimpleQueue[Any](), ThreadPoolExecutor(1)
-        self._numbers, self._has_died = count(1), False
-        self._ranks = RankProcesses(workers + 1)
-        self._connection = self._ranks.connection
+        self._sender, self._ranks = ThreadPoolExecutor(1), RankProcesses(workers + 1)
+        connection, self._after_death = self._ranks.connection, threading.Lock()
+        self._caller = Caller(partial(_send, self._sender, connection))
         try:
-            arguments = self._connection, self._inbox
-            threading.Thread(target=_listen, args=arguments, daemon=True).start()
-            self.call("start", "ipykernel" in sys.modules or sys.stderr.isatty(), workers)
-            self.call("load", given)
+            threading.Thread(target=_listen, args=(connection, self._caller), daemon=True).start()
+            is_live = "ipykernel" in sys.modules or sys.stderr.isatty()
+            result_of(self.call("load", given, is_live, []))
         except BaseException:
             self.close()
             raise
 
-    def _death(self) -> JobEnd:
-        self._has_died = True
-        return self._ranks.end_after_death()
-
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any) -> Generator[str, None, Any]:
         refuse_forked_child(self._ranks.owner_pid)
-        if self._has_died:
-            raise self._death()
-        number = next(self._numbers)
         try:
-            self._sender.submit(self._connection.send, (number, method, arguments))
-            while message := self._inbox.get():
-                answered, kind, value = message
-                if answered != number:  # of a call that was interrupted
-                    continue
-                if kind != "text":
-                    break
-                print(value, end="", file=sys.stderr, flush=True)
-        except BaseException:
-            self._sender.submit(self._connection.send, (number, "cancel", ()))
-            raise
-        if not message:
-            raise self._death()
-        if kind == "error":
-            raise ending(*value)
-        return value
+            return (yield from self._caller.call(method, *arguments))
+        except _Disconnected:
+            with self._after_death:
+                raise self._ranks.end_after_death() from None
 
     def close(self) -> None:
+        self._caller.end(partial(JobEnd, CLOSED))
         self._ranks.close()
         self._sender.shutdown()

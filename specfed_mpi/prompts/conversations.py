@@ -29,6 +29,17 @@ class Conversation:
     is_raw: bool = False  # No chat template applies to a raw prompt.
 
     @property
+    def question_turn(self) -> int:
+        """The number of the user's last message, or -1 if there is none."""
+        turns = (n for n, message in enumerate(self.messages) if message["role"] == "user")
+        return max(turns, default=-1)
+
+    @property
+    def question(self) -> str:
+        """Workers search their documents for this text, and are weighted by its likelihood."""
+        return str(self.messages[self.question_turn]["content"]) if self.question_turn >= 0 else ""
+
+    @property
     def has_prefill(self) -> bool:
         return bool(self.messages[-1]["role"] == "assistant")
 

@@ -39,7 +39,18 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 # `_translate` gives these values a meaning in our settings.
 _TRANSLATED = {"tool_choice": "none", "parallel_tool_calls": False, "do_sample": False}
 _KNOWN = {*REQUEST_SETTINGS, *SPELLINGS, *UNSUPPORTED}
-_ALSO_DATA = {"n", "samples", "seed", "stop", "weights", "tools", "functions", "combine"}
+_ALSO_DATA = {
+    "n",
+    "samples",
+    "seed",
+    "stop",
+    "weights",
+    "tools",
+    "functions",
+    "combine",
+    "router",
+    "weighting",
+}
 _TURN_KEYS = {"continue_final_message", "add_generation_prompt"}
 SETTING_COLUMNS = _KNOWN | _HOLDERS | _TURN_KEYS
 _WHOLE_NUMBERS = {"top_k", "seed", "max_new_tokens", "samples", "logprobs"}
@@ -182,11 +193,16 @@ def row_settings(
             values = _Checked(**values).model_dump(exclude_unset=True)
         except ValidationError as error:
             raise InputError("{} sets {} to {}".format(place, *first_problem(error))) from None
+        if {"weights", "router"} <= values.keys():
+            raise InputError(f"{place} sets both weights and a router.")
+        is_routed = "weights" not in values and values.get("router", settings.router)
         if values.keys() & {"weights", "combine"}:
             weights, combine = (values.get(n, getattr(settings, n)) for n in ("weights", "combine"))
             values["weights"] = normalised(
                 weights, len(settings.workers), combine, f"{place}: weights"
             )
+            if is_routed:
+                del values["weights"]
             if combine == "product" and not settings.is_exact:
                 raise InputError(f"{place} asks for a product, which needs --protocol exact.")
     except InputError as error:

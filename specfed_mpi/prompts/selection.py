@@ -117,11 +117,14 @@ class Selection:
         source, self.first_index = _Source(settings, typed), first_index
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._shard, self._shards = settings.shard_of
+        self.routers: set[str] = set()  # Rows name these files.
         offsets, end = array("q"), 0
         self.has_requests, counts = False, array("q")
         for row, prompt in source.prompts(first_index):
             offsets.append(end)
             self.has_requests |= bool(prompt.request)
+            if router := prompt.settings.get("router"):
+                self.routers.add(router)
             counts.append(prompt.count_samples(settings))
             try:
                 end += self._spool.write(_ENCODER.encode(prompt.stored()).encode() + b"\n")

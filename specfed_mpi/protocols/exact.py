@@ -1,14 +1,14 @@
 """The `exact` protocol: the token is argmax p / E^T, found from each worker's few best scores."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.errors import JobEnd
+from specfed_mpi.errors import RequestFailed
 from specfed_mpi.protocols import product
 from specfed_mpi.protocols.cpu_race import best_scores
 from specfed_mpi.protocols.noise import Stream, exponential, keys_of
@@ -27,6 +27,7 @@ from specfed_mpi.protocols.types import (
     evidence_of,
     ranked,
 )
+from specfed_mpi.transport.set_up import RaceConfig
 from specfed_mpi.transport.wire import Wire
 
 ASKS = 4
@@ -119,7 +120,6 @@ class Race:
     cap: int
     ids: NDArray[np.int64]  # [V]
     uses_triton: bool = False  # on a GPU
-    worker: int = 0
 
     def _best(self, draws: Draws, reach: float, cap: int) -> Best:
         """Each row's scores within reach of its best, at most `cap`; the next one is the bound."""
@@ -140,14 +140,14 @@ class Race:
         return self._best(draws, *((np.inf, size) if width == ASKS else (reach, min(cap, size))))
 
     def _product_answer(self, draws: Draws, width: int) -> list[bytes]:
-        if width == 1 and product.only_guesses(draws, self.worker):
+        if width == 1 and product.only_guesses(draws, draws.worker):
             kept, offsets = product.plausible(draws)
             scores, tokens, counts = self._within(kept, width, self.reach)
             # A bound of 0 would rule the unsent tokens out.
             logs = np.log(scores.clip(_LEAST_SCORE)) * np.float32(_root(draws.sampling))
             return self.wire.encode_best(logs + offsets, tokens, counts)
-        reach = np.inf if product.must_send_support(draws, self.worker) else self.reach
-        draws = product.shaped(draws, self.worker)
+        reach = np.inf if product.must_send_support(draws, draws.worker) else self.reach
+        draws = product.shaped(draws, draws.worker)
         if width == WHOLE:
             return list(map(self.wire.encode_whole, product.log_scores(draws, self.uses_triton)))
         answers = [Candidates({}, math.inf)] * len(draws.places)
@@ -158,7 +158,7 @@ class Race:
             encoded = self.wire.encode_best(logs, tokens, counts)
             if not any(draws.named or ()):
                 return encoded
-            answers = self.wire.decode_candidates(memoryview(b"".join(encoded)))
+            answers = self.wire.decode_candidates(b"".join(encoded))
         every = product.log_scores(draws, self.uses_triton)
         for row, named in enumerate(draws.named or ()):
             values = every[row, np.searchsorted(self.ids, named)].tolist()
@@ -178,10 +178,10 @@ class Race:
     def description(self) -> dict[str, Any]:
         return {"scheme": None, "audit_cases": []}
 
-    def worker_half(self, worker: int) -> "Race":
-        return replace(self, worker=worker)
+    def worker_config(self) -> RaceConfig:
+        return RaceConfig(self.reach, self.cap, self.uses_triton)
 
-    def unpack(self, data: memoryview, count: int) -> list[Candidates]:
+    def unpack(self, data: bytes, count: int) -> list[Candidates]:
         return self.wire.decode_candidates(data)
 
     def guesses(self, draws: Draws) -> list[list[Guess]]:
@@ -192,20 +192,20 @@ class Race:
             for scores, tokens, count in zip(*(part.tolist() for part in best), strict=True)
         ]
 
-    def _outcome(self, ballot: PositionAnswers) -> int | list[Need]:
-        if ballot.params.sampling.is_product:
-            return product.winner(ballot, self.ids)
-        if (token := winner(ballot.params, ballot.answers)) is not None:
+    def _outcome(self, position: PositionAnswers) -> int | list[Need]:
+        if position.params.sampling.is_product:
+            return product.winner(position, self.ids)
+        if (token := winner(position.params, position.answers)) is not None:
             return token
-        if ballot.asks == ASKS:
-            raise JobEnd("Every score at a position is zero, so no token can be chosen.")
-        return [Need(worker, ballot.asks + 1) for worker in ballot.answers]
+        if position.asks == ASKS:
+            raise RequestFailed("Every score at a position is zero, so no token can be chosen.")
+        return [Need(worker, position.asks + 1) for worker in position.answers]
 
-    def decide(self, ballot: PositionAnswers) -> Verdict | list[Need]:
-        if isinstance(outcome := self._outcome(ballot), list):
+    def decide(self, position: PositionAnswers) -> Verdict | list[Need]:
+        if isinstance(outcome := self._outcome(position), list):
             return outcome
-        entries, agrees = [0] * len(ballot.params.weights), [-1] * len(ballot.params.weights)
-        for worker, (scores, _, whole) in ballot.answers.items():
+        entries, agrees = [0] * len(position.params.weights), [-1] * len(position.params.weights)
+        for worker, (scores, _, whole) in position.answers.items():
             entries[worker] = len(scores if whole is None else whole)
             agrees[worker] = next(iter(scores)) == outcome  # its own best comes first
-        return Verdict(outcome, {"entries": entries, "asks": ballot.asks, "agrees": agrees})
+        return Verdict(outcome, {"entries": entries, "asks": position.asks, "agrees": agrees})

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from specfed_mpi.jit import helper, kernel, parallel_range
-from specfed_mpi.protocols.types import Place
+from specfed_mpi.protocols.types import NoiseKey
 
 BELOW_ONE = 1 - 2.0**-24
 _KEY = struct.Struct("<5Q")
@@ -26,7 +26,7 @@ class Stream(IntEnum):
     RESIDUAL = 3
 
 
-def keys_of(places: list[Place], stream: Stream) -> NDArray[np.int64]:
+def keys_of(places: list[NoiseKey], stream: Stream) -> NDArray[np.int64]:
     hashes = (hashlib.blake2b(_KEY.pack(*place, stream), digest_size=8) for place in places)
     return np.frombuffer(bytearray().join([one.digest() for one in hashes]), "<i8")
 
@@ -72,7 +72,7 @@ def proved_hash(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], 
 
 
 def exponential(
-    places: list[Place], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
+    places: list[NoiseKey], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
 ) -> torch.Tensor:
     """[places, ids] of Exponential(1) in float32: finite, never 0, and finest near 0."""
     keys = torch.from_numpy(keys_of(places, stream)).to(ids.device, non_blocking=True)
@@ -83,6 +83,6 @@ def exponential(
     return bits.add_(0.5).mul_(-(2.0**-40)).clamp_(min=-BELOW_ONE).log1p_().neg_()
 
 
-def uniform(place: Place, stream: Stream) -> float:
+def uniform(place: NoiseKey, stream: Stream) -> float:
     """One number in [0, 1)."""
     return int(keys_of([place], stream)[0]) % 2**53 / 2**53

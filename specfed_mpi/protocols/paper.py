@@ -2,8 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.errors import InputError
+from specfed_mpi.errors import InputError, RequestFailed
 from specfed_mpi.protocols.audit import audit
-from specfed_mpi.protocols.compression import Compressor, Scheme, average, epsilon_of
+from specfed_mpi.protocols.compression import Scheme, average, epsilon_of
 from specfed_mpi.protocols.noise import Stream, exponential, uniform
 from specfed_mpi.protocols.sampling import probabilities, to_host
-from specfed_mpi.protocols.types import Draws, Guess, Place, PositionAnswers, Verdict
+from specfed_mpi.protocols.types import Draws, Guess, NoiseKey, PositionAnswers, Verdict
 from specfed_mpi.settings import LOSSY_PROTOCOLS, PAPER_K, Settings, resolve_k
+from specfed_mpi.transport.set_up import UplinkConfig
 from specfed_mpi.transport.wire import decode_payloads, encode_payloads
 
 
@@ -25,7 +24,9 @@ def _distributions(draws: Draws) -> torch.Tensor:
     return to_host(probabilities(draws.logits, draws.sampling))
 
 
-def _draw(masses: torch.Tensor, places: list[Place], stream: Stream, is_greedy: bool) -> list[int]:
+def _draw(
+    masses: torch.Tensor, places: list[NoiseKey], stream: Stream, is_greedy: bool
+) -> list[int]:
     """A column of each row of [positions, V]; the rows need not sum to 1."""
     if not is_greedy:
         masses = masses / exponential(places, stream, torch.arange(masses.shape[1]))
@@ -33,7 +34,7 @@ def _draw(masses: torch.Tensor, places: list[Place], stream: Stream, is_greedy: 
 
 
 def verify(
-    p: torch.Tensor, drafted: tuple[int, torch.Tensor] | None, place: Place, is_greedy: bool
+    p: torch.Tensor, drafted: tuple[int, torch.Tensor] | None, place: NoiseKey, is_greedy: bool
 ) -> int:
     """A column drawn from p, which is the drafted one (drawn from q) as often as can be."""
     if drafted and not is_greedy:
@@ -45,21 +46,19 @@ def verify(
     return _draw(p[None], [place], Stream.RESIDUAL, is_greedy)[0]
 
 
-@dataclass
 class Uplink:
-    """A worker's half."""
+    """The workers' half, which compresses each distribution."""
 
-    scheme: Scheme
-    k: int
-    size: int
-    dtype: str
-
-    @cached_property
-    def _compressor(self) -> Compressor:
-        return self.scheme.build(self.k, self.size, self.dtype)
+    def __init__(self, config: UplinkConfig, size: int) -> None:
+        scheme = Scheme(config.protocol, config.source)
+        self._compressors = [scheme.build(k, size, config.dtype) for k in config.ks]
 
     def answer(self, draws: Draws, width: int) -> list[bytes]:
-        return [self._compressor.encode(row) for row in _distributions(draws)]
+        return [self._compressors[draws.worker].encode(row) for row in _distributions(draws)]
+
+    def guesses(self, draws: Draws) -> list[list[Guess]]:
+        """Only workers on bytes guess, and the paper's protocols run on tokens."""
+        return [[] for _ in draws.places]
 
     def pack(self, answers: list[bytes]) -> bytes:
         return encode_payloads(answers)
@@ -101,13 +100,13 @@ class Speculation:
             "audit_cases": [{"k": k, "protocol": scheme.name} for k, scheme in self._cases],
         }
 
-    def worker_half(self, worker: int) -> Uplink:
-        size = len(self._ids)
+    def worker_config(self) -> UplinkConfig:
         if self._cases:
-            return Uplink(Scheme("dense"), size, size, "float32")
-        return Uplink(self._scheme, self._ks[worker], size, self._settings.uplink_dtype)
+            return UplinkConfig("dense", None, [len(self._ids)] * len(self._ks), "float32")
+        scheme = self._scheme
+        return UplinkConfig(scheme.protocol, scheme.source, self._ks, self._settings.uplink_dtype)
 
-    def unpack(self, data: memoryview, count: int) -> list[memoryview]:
+    def unpack(self, data: bytes, count: int) -> list[bytes]:
         return decode_payloads(data, count)
 
     def guesses(self, draws: Draws) -> list[list[Guess]]:
@@ -118,29 +117,33 @@ class Speculation:
             for token, q in zip(self._ids[columns].tolist(), distributions, strict=True)
         ]
 
-    def decide(self, ballot: PositionAnswers) -> Verdict:
+    def decide(self, position: PositionAnswers) -> Verdict:
         if not self._cases:
-            return self._verdict(ballot, ballot.answers)
-        if not ballot.guess or (q := ballot.guess.distribution) is None:
-            raise InputError(
+            return self._verdict(position, position.answers)
+        if not position.guess or (q := position.guess.distribution) is None:
+            raise RequestFailed(
                 f"The audit needs the draft at every position, and it cannot read prompt "
-                f"{ballot.place.prompt} to its end. Lower --max-new-tokens, or choose a "
+                f"{position.place.prompt} to its end. Lower --max-new-tokens, or choose a "
                 "draft with a longer context."
             )
-        whole = [self._dense.rebuild(data) for data in ballot.answers.values()]
+        whole = [self._dense.rebuild(data) for data in position.answers.values()]
         payloads = {n: self._compressors[n].encode(p) for n, p in enumerate(whole)}
-        token, metrics = self._verdict(ballot, payloads)
-        return Verdict(token, metrics | audit(whole, list(ballot.params.weights), q, self._audited))
+        token, metrics = self._verdict(position, payloads)
+        return Verdict(
+            token, metrics | audit(whole, list(position.params.weights), q, self._audited)
+        )
 
-    def _verdict(self, ballot: PositionAnswers, payloads: dict[int, bytes]) -> Verdict:
-        params, guess, drafted = ballot.params, ballot.guess, None
+    def _verdict(self, position: PositionAnswers, payloads: dict[int, bytes]) -> Verdict:
+        params, guess, drafted = position.params, position.guess, None
         rebuilt = [self._compressors[worker].rebuild(data) for worker, data in payloads.items()]
         p = average(rebuilt, [params.weights[worker] for worker in payloads])
-        if params.healed and not ballot.place.position:  # a tail may have been spread over all ids
+        if (
+            params.healed and not position.place.position
+        ):  # a tail may have been spread over all ids
             p.masked_fill_(self._misfits(params.healed), 0).div_(p.sum())
         if guess and guess.source == "draft" and guess.distribution is not None:
             drafted = int(np.searchsorted(self._ids, guess.token)), guess.distribution
-        column = verify(p, drafted, ballot.place, not params.sampling.temperature)
+        column = verify(p, drafted, position.place, not params.sampling.temperature)
         entries, epsilon = [0] * len(self._ks), [0.0] * len(self._ks)
         for worker, data in payloads.items():
             entries[worker] = -1 if self._settings.is_custom else self._ks[worker]

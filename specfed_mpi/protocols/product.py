@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.errors import JobEnd
+from specfed_mpi.errors import RequestFailed
 from specfed_mpi.protocols.noise import Stream, exponential
 from specfed_mpi.protocols.sampling import filtered, to_host
 from specfed_mpi.protocols.types import (
@@ -98,13 +98,13 @@ def leader(params: SamplingParams, answers: Answers) -> tuple[int, float]:
     return best, lead if lead > 0 else 0.0
 
 
-def winner(ballot: PositionAnswers, ids: NDArray[np.int64]) -> int | list[Need]:
+def winner(position: PositionAnswers, ids: NDArray[np.int64]) -> int | list[Need]:
     """The ensemble's token, or what it would take to prove which it is."""
-    answers, weights = ballot.answers, ballot.params.weights
+    answers, weights = position.answers, position.params.weights
     if all(answer.whole is not None for answer in answers.values()):
         totals = weighted_logs(weights, answers)
         if totals.max() == -np.inf:
-            raise JobEnd("The workers rule out each other's tokens, so none can be chosen.")
+            raise RequestFailed("The workers rule out each other's tokens, so none can be chosen.")
         return int(ids[totals.argmax()])
     sent = sorted({token for answer in answers.values() for token in answer.scores})
     ceilings = {token: _ceiling(weights, answers, token) for token in (-1, *sent)}
@@ -114,10 +114,10 @@ def winner(ballot: PositionAnswers, ids: NDArray[np.int64]) -> int | list[Need]:
     rivals = [t for t, top in ceilings.items() if t not in known and -math.inf < top >= floor]
     if best is not None and floor > -math.inf and not rivals:
         return int(best)
-    is_unbounded = ceilings[-1] == math.inf and not ballot.params.sampling.has_filters
-    if not rivals or is_unbounded or ballot.asks >= _MOST_ASKS:
+    is_unbounded = ceilings[-1] == math.inf and not position.params.sampling.has_filters
+    if not rivals or is_unbounded or position.asks >= _MOST_ASKS:
         return [Need(worker, WHOLE) for worker in answers]
-    width = min(ballot.asks + 1, _WIDEST) if rivals[0] == -1 else 0
+    width = min(position.asks + 1, _WIDEST) if rivals[0] == -1 else 0
     needs = (
         Need(
             worker,

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.errors import JobEnd
+from specfed_mpi.errors import BadLogits
 from specfed_mpi.protocols.types import Sampling
 
 _CANDIDATES = 2048  # tokens, which nearly always hold a nucleus
@@ -14,10 +14,7 @@ def to_host(rows: torch.Tensor) -> torch.Tensor:
     """Waits for a GPU. A bad logit makes its whole row NaN, which shows only here."""
     rows = rows.cpu()
     if np.isnan(rows.numpy()[:, 0]).any():
-        raise JobEnd(
-            "The model gave NaN or infinite logits. Its weights may be damaged, or a 16-bit "
-            "--dtype may have overflowed."
-        )
+        raise BadLogits("The model gave NaN or infinite logits.")
     return rows
 
 

@@ -34,7 +34,7 @@ class Penalties(NamedTuple):
     bias: tuple[tuple[int, float], ...] = ()  # by token id
 
 
-class Place(NamedTuple):
+class NoiseKey(NamedTuple):
     """What a position's random draws are keyed by."""
 
     seed: int
@@ -59,10 +59,11 @@ class Draws(NamedTuple):
 
     sampling: Sampling
     logits: "torch.Tensor"  # [positions, V], after penalties
-    places: list[Place]
+    places: list[NoiseKey]
     ids: "torch.Tensor"  # [V]
     weights: tuple[float, ...] = (1.0,)
-    named: list[tuple[int, ...]] | None = None  # by position, tokens that the server asks for
+    worker: int = 0  # This worker's model gave the logits.
+    named: list[tuple[int, ...]] | None = None  # The server asks for these tokens, by position.
 
 
 class Candidates(NamedTuple):
@@ -106,7 +107,7 @@ class PositionAnswers:
     """A position that every worker with a weight has answered."""
 
     params: SamplingParams
-    place: Place
+    place: NoiseKey
     answers: dict[int, Any]  # by worker
     guess: Guess | None
     asks: int = 1

@@ -38,7 +38,8 @@ def checked(manifest: Any, path: Path) -> Manifest:
         _ABSENT_IN_VERSION_1 if manifest["format_version"] == 1 else {}
     )
     settings = defaults | manifest["settings"]
-    return {"first_index": 0, "has_requests": 0, "unit": "token", **manifest, "settings": settings}
+    absent = {"first_index": 0, "has_requests": 0, "unit": "token", "documents": [], "routers": {}}
+    return {**absent, **manifest, "settings": settings}
 
 
 def setting_difference(earlier: Manifest, new: dict[str, Any], ignore: set[str]) -> str | None:
@@ -75,4 +76,10 @@ def model_difference(old: Manifest, new: Manifest) -> str | None:
                     f"the {aspect} of the {role} {before['name']} was {before[aspect]} "
                     f"and is now {now[aspect]}"
                 )
+    for path in old["routers"].keys() & new["routers"].keys():
+        if old["routers"][path] != new["routers"][path]:
+            return f"the router {path} has changed"
+    pairs = zip(new["settings"]["documents"], old["documents"], new["documents"], strict=False)
+    if changed := [path for path, before, now in pairs if before != now]:
+        return f"the documents {', '.join(changed)} have changed"
     return "the protocol's file has changed" if old["scheme"] != new["scheme"] else None

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FINISH_REASONS = ("stop", "length", "error")
 SOURCES = ("none", "draft", "ngram", "worker")
 

@@ -1,6 +1,5 @@
 """A fitted router: softmax regression from a prompt's features to the workers' weights."""
 
-import decimal
 import hashlib
 import json
 import math
@@ -11,9 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specfed_mpi.router.features import Content, buckets_of, feature_value, text_of
-from specfed_mpi.weighting import without_negligible
-
-_DECIMALS = decimal.Context(prec=20, rounding=decimal.ROUND_HALF_EVEN, traps=[])
+from specfed_mpi.weighting import softmax
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +30,7 @@ class Router:
         """Returns a weight for each worker. They sum to 1, and a negligible one is 0.
 
         The output depends on the weights' last bits, so these must be the same on every machine.
-        `math.fsum` and decimal's `exp` are correctly rounded; numpy's `sum` and `exp` are not.
+        `math.fsum` is correctly rounded, and numpy's `sum` is not.
         """
         buckets = buckets_of(text_of(content))
         value, by_worker = feature_value(len(buckets)), self.coefficients[buckets].T.tolist()
@@ -41,5 +38,4 @@ class Router:
             bias + value * math.fsum(coefficients)
             for bias, coefficients in zip(self.bias.tolist(), by_worker, strict=True)
         ]
-        gaps = (_DECIMALS.create_decimal_from_float(logit - max(logits)) for logit in logits)
-        return without_negligible([float(_DECIMALS.exp(gap)) for gap in gaps])
+        return softmax(logits)

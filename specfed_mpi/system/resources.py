@@ -19,6 +19,7 @@ _TOY_BYTES = 2**24  # of weights
 _LARGEST_SHARE = 0.55  # of the weights of workers that split their cores
 _CHUNK_COPIES = 5  # that filters and noise make of the logits
 _DISTRIBUTION_BYTES = 2**29  # on the server, under the paper's protocols
+_CPU_PIECE, _GPU_PIECE = 512, 1024  # These many rows keep a device's arithmetic busy.
 _THREAD_ADDRESSES = 2**27  # stacks and allocator arenas, in torch's pool and in numba's
 
 
@@ -52,12 +53,13 @@ def logit_limits(is_gpu: bool) -> LogitLimits:
 
 @dataclass(frozen=True)
 class Resources:
-    turns: list[list[int]]  # groups of workers that share cores
+    turns: list[list[int]]  # These groups of worker ranks, counted from 0, share cores.
     threads: list[int]
     blocks: int
     batch_size: int
     states: int  # that a recurrent model may keep
-    spare_threads: int  # of rank 0, while the workers are at work
+    spare_threads: int  # Rank 0 may use this many while the workers are at work.
+    prompt_piece: int  # Beside running sequences, a prompt is read this many tokens at a time.
 
 
 def _turns(machines: list[Machine], footprints: list[Footprint | None]) -> list[list[int]]:
@@ -188,7 +190,7 @@ def share_out(
     footprints: list[Footprint | None],
     context: int,
     vocabulary_size: int = 0,
-    on_bytes: bool = False,
+    is_python_heavy: bool = False,
 ) -> Resources:
     threads = [settings.threads or _threads(machine, machines) for machine in machines]
     turns = _turns(machines, footprints)
@@ -196,7 +198,7 @@ def share_out(
     if are_toys and not settings.threads:  # their passes are mostly Python, which needs no turns
         threads = [max(count // max(map(len, turns)), 1) for count in threads]
         turns = [[worker] for group in turns for worker in group]
-    elif on_bytes and not settings.threads:
+    elif is_python_heavy and not settings.threads:
         turns = [part for group in turns for part in _side_by_side(group, footprints, threads)]
     batch_size = _batch_size(settings, threads, any(f and f.gpu for f in footprints), are_toys)
     sequence_bytes = (settings.longest_draft + 1) * 4 * vocabulary_size  # of a round's logits
@@ -236,4 +238,5 @@ def share_out(
         blocks_for(settings.cache_tokens or affordable), (batch_size + 1) * blocks_for(context)
     )
     spare = _spare_threads(machines, footprints, turns, threads)
-    return Resources(turns, threads, max(blocks, 1), batch_size, states, spare)
+    piece = _GPU_PIECE if all(f and f.gpu for f in footprints[1:]) else _CPU_PIECE
+    return Resources(turns, threads, max(blocks, 1), batch_size, states, spare, piece)

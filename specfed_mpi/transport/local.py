@@ -1,15 +1,15 @@
-"""The transport's twin in one process: the same bytes, with no MPI."""
+"""A transport within one process, for tests. It carries the same bytes as MPI does."""
 
 import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from specfed_mpi.transport.link import Link, Reply
+from specfed_mpi.transport.link import Delivery, Link, Operation, Reply
 
 
 class _NoPulse:
-    """One process cannot outlive a part of itself."""
+    """Within one process no rank can fall silent, so nothing is watched."""
 
     def progress(self) -> None:
         pass
@@ -29,20 +29,20 @@ class _NoPulse:
 
 class LocalLink:
     def __init__(
-        self, size: int, worker_on: Callable[[Link], Callable[[memoryview], Reply]], rank: int = 0
+        self, size: int, host_on: Callable[[Link], Callable[[Delivery], Reply]], rank: int = 0
     ) -> None:
         self.rank, self.size, self.host, self.library = rank, size, socket.gethostname(), "none"
         self.names, self.heartbeat = [f"rank {other}" for other in range(size)], _NoPulse()
         ranks = range(1, 1 if rank else size)
-        self.workers = [worker_on(LocalLink(size, worker_on, other)) for other in ranks]
-        self._requests = deque[bytes]()
+        self.hosts = [host_on(LocalLink(size, host_on, other)) for other in ranks]
+        self._requests = deque[list[Delivery]]()
 
-    def broadcast(self, request: bytes) -> None:
-        self._requests.append(request)
+    def broadcast(self, operation: Operation, common: bytes, private: list[bytes]) -> None:
+        self._requests.append([Delivery(operation, common, part) for part in private])
 
     def gather(self) -> list[Reply]:
-        request = memoryview(self._requests.popleft())
-        return [answer(request) for answer in self.workers]
+        deliveries = zip(self.hosts, self._requests.popleft(), strict=True)
+        return [answer(delivery) for answer, delivery in deliveries]
 
     def forget(self) -> None:
         while self._requests:

@@ -1,13 +1,21 @@
-"""The transport over MPI. Messages go point to point, so no worker waits for another."""
+"""The transport over MPI: `Ibcast` carries each round's drafts, and `Igatherv` the Top-K buffers.
+
+Both are the non-blocking forms, so several rounds can be in flight. A receiver must know a
+collective's size, so each is preceded by a small one of fixed size. The sender posts the two
+together, and the second costs no extra trip. `Iscatterv` carries what only one rank may read.
+"""
 
 import faulthandler
 import os
 import socket
+import struct
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import mpi4py
@@ -16,16 +24,24 @@ from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.system.launch import check_launcher
 from specfed_mpi.transport.bell import Bell
 from specfed_mpi.transport.heartbeat import Heartbeat
-from specfed_mpi.transport.link import REPLY_HEADER, Reply
-from specfed_mpi.transport.wire import Operation
+from specfed_mpi.transport.link import REPLY_HEADER, REQUEST_HEADER, Delivery, Operation, Reply
 
-_IDLE_SECONDS = 5.0  # after which a waiting rank, such as a notebook's, looks less often
-_LONGEST_WAIT = 0.05  # seconds, for a bell
+_IDLE_SECONDS = 5.0  # A rank that has waited this long, as a notebook's does, polls less often.
+_LONGEST_WAIT = 0.05  # A rank polls again after this many seconds, even if no bell has rung.
+_SIZE = struct.Struct("<I")
+# By default a broadcast is relayed down a tree. A relay that is busy with its model would hold up
+# the ranks below it, and on a slow link each hop costs a trip. So rank 0 sends to each directly.
+_FLAT_BROADCAST = {
+    "MPIR_CVAR_IBCAST_INTRA_ALGORITHM": "tsp_tree",
+    "MPIR_CVAR_IBCAST_TREE_KVAL": "1024",
+    "MPIR_CVAR_IBCAST_DEVICE_COLLECTIVE": "0",
+    "OMPI_MCA_coll_libnbc_ibcast_algorithm": "1",
+}
 
 
 @contextmanager
 def _exit_after(seconds: float) -> Iterator[None]:
-    """For MPI calls that block, and hold the GIL while they do."""
+    """Ends the process if an MPI call blocks, which no Python thread can while it holds the GIL."""
     faulthandler.dump_traceback_later(seconds, exit=True)
     try:
         yield
@@ -33,8 +49,15 @@ def _exit_after(seconds: float) -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
+def _split(data: bytearray, sizes: list[int]) -> list[bytes]:
+    view = memoryview(data)
+    return [bytes(view[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
 class MpiLink:
     def __init__(self, timeout: float, on_alarm: Callable[[], None] = lambda: None) -> None:
+        for name, value in _FLAT_BROADCAST.items():
+            os.environ.setdefault(name, value)
         mpi4py.rc(initialize=False, finalize=False)
         try:
             from mpi4py import MPI
@@ -49,15 +72,25 @@ class MpiLink:
         with _exit_after(timeout):
             MPI.Init_thread(MPI.THREAD_SERIALIZED)
             self._comm = MPI.COMM_WORLD
-            beats = self._comm.Dup()
-            self._bell = Bell(self._comm.allgather)
+            # Collectives on one communicator must be posted in the same order on every rank.
+            # Rank 0 runs ahead with its requests, so each kind of message has a communicator.
+            self._requests, self._headers, self._replies, beats = (
+                self._comm.Dup() for _ in range(4)
+            )
+            self._bell = Bell(self._all_gather)
         self.rank, self.size, self.host = self._comm.rank, self._comm.size, socket.gethostname()
         self.names = [f"rank {rank}" for rank in range(self.size)]
-        self._in_flight = self._forgotten = 0  # requests
+        self._in_flight = deque[tuple[Any, bytearray]]()  # Each is a gather of reply headers.
+        self._forgotten = 0  # Nobody wants the replies to this many of the oldest requests.
         self._sending: list[Any] = []
         self._lock = threading.Lock()
         self.heartbeat = Heartbeat(beats, self._lock, timeout, self._on_silence)
         self.heartbeat.on_alarm = on_alarm
+
+    def _all_gather(self, part: bytes) -> list[bytes]:
+        """Every rank's part has the same size."""
+        self._comm.Allgather(part, parts := bytearray(len(part) * self._comm.size))
+        return _split(parts, [len(part)] * self._comm.size)
 
     def _on_silence(self, rank: int | None) -> None:
         what = (
@@ -70,7 +103,7 @@ class MpiLink:
 
     def abort(self, message: str) -> NoReturn:
         print(f"error: {message}", file=sys.stderr, flush=True)
-        time.sleep(0.2)  # a launcher drops output that it has not yet forwarded
+        time.sleep(0.2)  # A launcher drops output that it has not yet forwarded.
         with self._lock:
             self._comm.Abort(JobEnd.exit_code)
         os._exit(JobEnd.exit_code)
@@ -94,64 +127,108 @@ class MpiLink:
             else:
                 time.sleep(min(waited / 20, 1e-3 if waited < _IDLE_SECONDS else 1e-2))
 
-    def _send(self, data: bytes, ranks: Sequence[int]) -> None:
+    def _await(self, request: Any, senders: Sequence[int]) -> None:
+        """Waits for a message that its senders may not have begun yet."""
+        self._bell.wait(0)  # Unheard rings would in time fill their sender's buffer.
+        with self.heartbeat.waiting():
+            self._poll(request.Test, self._bell.neighbours.issuperset(senders))
+
+    def _complete(self, post: Callable[..., Any], *arguments: Any) -> None:
+        """Receives a message that is known to be on its way."""
         with self._lock:
-            self._sending += [self._comm.Isend(data, rank) for rank in ranks]
+            request = post(*arguments)
+        self._poll(request.Test)
+
+    def _announce(self, requests: list[Any], ranks: Sequence[int]) -> None:
+        """Keeps the posted sends until they complete, and wakes their receivers."""
+        with self._lock:
+            self._sending += [request for request in requests if not request.Test()]
         for rank in ranks:
             self._bell.ring(rank)
 
-    def _receive(self, rank: int) -> memoryview:
-        status = self._mpi.Status()
-        self._bell.wait(0)  # unheard rings would in time fill their sender's buffer
-        with self.heartbeat.waiting():
-            message = self._poll(
-                lambda: self._comm.Improbe(rank, status=status), rank in self._bell.neighbours
-            )
+    def broadcast(self, operation: Operation, common: bytes, private: list[bytes]) -> None:
+        comm, byte, sizes = self._requests, self._mpi.BYTE, [0, *map(len, private)]
+        header = REQUEST_HEADER.pack(operation, len(common), any(sizes))
         with self._lock:
-            request = message.Irecv(data := bytearray(status.Get_count()))
-        self._poll(request.Test)
-        return memoryview(data)
-
-    def broadcast(self, request: bytes) -> None:
-        self._send(request, range(1, self.size))
-        self._in_flight += 1
+            posted = [comm.Ibcast(bytearray(header)), comm.Ibcast(bytearray(common))]
+            if any(sizes):
+                packed = b"".join(map(_SIZE.pack, sizes[1:]))
+                posted.append(comm.Iscatterv([packed, self._each(_SIZE.size), byte], bytearray()))
+                posted.append(comm.Iscatterv([b"".join(private), sizes, byte], bytearray()))
+            if operation != Operation.STOP:
+                headers = bytearray(REPLY_HEADER.size * (self.size - 1))
+                layout = [headers, self._each(REPLY_HEADER.size), byte]
+                self._in_flight.append((self._headers.Igatherv(b"", layout), headers))
+        self._announce(posted, range(1, self.size))
         self.heartbeat.request_number += 1
 
-    def receive(self) -> memoryview:
-        request = self._receive(0)
+    def _each(self, size: int) -> list[int]:
+        """The counts of a collective in which each worker rank has `size` bytes."""
+        return [0] + [size] * (self.size - 1)
+
+    def receive(self) -> Delivery:
+        comm, private = self._requests, bytearray()
+        with self._lock:
+            request = comm.Ibcast(header := bytearray(REQUEST_HEADER.size))
+        self._await(request, [0])
+        operation, size, has_private = REQUEST_HEADER.unpack(header)
+        self._complete(comm.Ibcast, common := bytearray(size))
+        if has_private:
+            self._complete(comm.Iscatterv, None, packed := bytearray(_SIZE.size))
+            self._complete(comm.Iscatterv, None, private := bytearray(*_SIZE.unpack(packed)))
         self.heartbeat.request_number += 1
-        return request
+        return Delivery(Operation(operation), bytes(common), bytes(private))
 
     def reply(self, reply: Reply) -> None:
-        header = REPLY_HEADER.pack(reply.status, reply.seconds, min(reply.rows, 2**16 - 1))
-        self._send(header + reply.data, [0])
+        rows = min(reply.rows, 2**16 - 1)
+        header = REPLY_HEADER.pack(reply.status, reply.seconds, rows, len(reply.data))
+        with self._lock:
+            posted = [
+                self._headers.Igatherv(header, None),
+                self._replies.Igatherv(reply.data, None),
+            ]
+        self._announce(posted, [0])
+
+    def _gather_oldest(self) -> list[Reply]:
+        request, packed = self._in_flight.popleft()
+        self._await(request, range(1, self.size))
+        headers = list(REPLY_HEADER.iter_unpack(packed))
+        sizes = [size for *_, size in headers]
+        data = bytearray(sum(sizes))
+        self._complete(self._replies.Igatherv, b"", [data, [0, *sizes], self._mpi.BYTE])
+        parts = zip(_split(data, sizes), headers, strict=True)
+        return [Reply(part, *header[:-1]) for part, header in parts]
 
     def gather(self) -> list[Reply]:
-        for _ in range(self._forgotten + 1):
-            messages = [self._receive(rank) for rank in range(1, self.size)]
-            self._in_flight -= 1
-        self._forgotten = 0
-        return [Reply(m[REPLY_HEADER.size :], *REPLY_HEADER.unpack_from(m)) for m in messages]
+        while self._forgotten:
+            self._gather_oldest()
+            self._forgotten -= 1
+        return self._gather_oldest()
 
     def forget(self) -> None:
-        self._forgotten = self._in_flight
+        self._forgotten = len(self._in_flight)
 
     @contextmanager
     def turn(self, ranks: list[int]) -> Iterator[None]:
+        """An empty message passes the cores on from each rank to the next."""
         place = ranks.index(self.rank)
         if place:
-            self._receive(ranks[place - 1])
+            with self._lock:
+                request = self._comm.Irecv(bytearray(), ranks[place - 1])
+            self._await(request, [ranks[place - 1]])
         try:
             yield
         finally:
-            self._send(b"", ranks[place + 1 : place + 2])
+            following = ranks[place + 1 : place + 2]
+            with self._lock:
+                posted = [self._comm.Isend(b"", rank) for rank in following]
+            self._announce(posted, following)
 
     def close(self) -> None:
         if self.rank == 0:
-            self._forgotten = 0
-            while self._in_flight:  # MPI wants every message received
-                self.gather()
-            self.broadcast(bytes([Operation.STOP]))
+            while self._in_flight:  # MPI wants every message received.
+                self._gather_oldest()
+            self.broadcast(Operation.STOP, b"", [b""] * (self.size - 1))
         self._poll(lambda: not self._sending)
         self._bell.close()
         self.heartbeat.close()

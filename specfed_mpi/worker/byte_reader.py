@@ -1,7 +1,8 @@
 """Reads a model as bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,21 @@ from numpy.typing import NDArray
 from specfed_mpi.models.passes.cache import Tokens, common_length
 from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
-from specfed_mpi.protocols.penalties import penalise
-from specfed_mpi.protocols.sampling import to_host
-from specfed_mpi.protocols.types import Guess, SamplingParams, evidence_of, lead_of
+from specfed_mpi.protocols.types import Guess, evidence_of, lead_of
 from specfed_mpi.transport.wire import Cover
+from specfed_mpi.worker.adjusting import Context, LogitAdjuster
 from specfed_mpi.worker.byte_text import ByteText, SideCuts, Tools, Wishes
 from specfed_mpi.worker.cuts import Cutter, Masses, Reading
-from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows
+from specfed_mpi.worker.reader import (
+    Answering,
+    At,
+    Guessing,
+    Path,
+    PathAnswers,
+    Reader,
+    Rows,
+    WorkerSequence,
+)
 
 _LEAST_PROBABILITY = 1e-30  # of a token, so that any text can be read on
 _PRODUCT_FLOOR = 1e-8  # of a byte, or the workers could rule out all of each other's
@@ -47,25 +56,23 @@ class ByteReader(Reader):
         self,
         runner: Runner,
         speller: Speller,
-        alphabet: set[int],
+        alphabet: frozenset[int],
         tokens: NDArray[np.int64],
         context: int,
     ) -> None:
         """alphabet: the bytes that every worker can read. tokens: the runner's columns."""
-        super().__init__(runner, np.arange(SYMBOLS), torch.device("cpu"))
+        super().__init__(runner, tokens, np.arange(SYMBOLS), torch.device("cpu"))
         self._tools = Tools(speller, Cutter(speller, alphabet), SideCuts(speller))
-        self._tokens, self._context = tokens, context
+        self._adjuster, self._context = LogitAdjuster(tokens), context
         self._columns = np.searchsorted(tokens, speller.order)
         self._texts: dict[int, ByteText] = {}
         self._scored: dict[int, list[torch.Tensor]] = {}  # given texts' logits
         speller.prepare()
         self._tools.cutter.prepare()
 
-    def admit(self, slot: int, params: SamplingParams, sample: int, prompt: Sequence[int]) -> None:
-        super().admit(slot, params, sample, prompt)
-        self._texts[slot] = ByteText(
-            self._tools, self.sequences[slot].prompt, params.healed.encode()
-        )
+    def admit(self, slot: int, sequence: WorkerSequence) -> None:
+        super().admit(slot, sequence)
+        self._texts[slot] = ByteText(self._tools, sequence.prompt, sequence.params.healed.encode())
 
     def release(self, slot: int) -> None:
         super().release(slot)
@@ -103,15 +110,14 @@ class ByteReader(Reader):
         chains = [pair for slot, own in wishes.items() if own for pair in self._feeds(slot, own)]
         places = iter([(feed.slot, context) for feed, chain in chains for context in chain])
         for logits in self.runner.passes([feed for feed, _ in chains]):
-            own = [next(places) for _ in range(len(logits))]
-            for row, (slot, context) in enumerate(own):
-                if penalties := (sequence := self.sequences[slot]).params.penalties:
-                    penalise(
-                        logits[row], penalties, self._tokens, list(sequence.prompt), list(context)
-                    )
-            shares = to_host(logits.softmax(-1).clamp_(min=_LEAST_PROBABILITY)).numpy()
-            for (slot, context), row in zip(own, shares, strict=True):
-                self._texts[slot].rows[context] = wishes[slot][context], row.take(self._columns)
+            rows = list(islice(places, len(logits)))
+            before = ((self.sequences[slot], context) for slot, context in rows)
+            logits = self._adjuster(logits, [Context(s.params, s.prompt, c) for s, c in before])
+            shares = logits.softmax(-1).clamp_(min=_LEAST_PROBABILITY).cpu().numpy()
+            for (slot, context), row in zip(rows, shares, strict=True):
+                is_bad = np.isnan(row[0])  # One bad logit makes its whole row NaN.
+                row = self._tools.cutter.bad_row if is_bad else row.take(self._columns)
+                self._texts[slot].rows[context] = wishes[slot][context], row
 
     def _settle(self, slot: int, text: bytes) -> None:
         if len(text) > self._texts[slot].base:
@@ -149,7 +155,9 @@ class ByteReader(Reader):
 
     def _rows(self, places: list[tuple[int, Reading]]) -> Rows:
         slots, readings = [slot for slot, _ in places], [reading for _, reading in places]
-        logits = self._logits(slots, [r.masses for r in readings], [r.text for r in readings])
+        logits = self._logits(
+            slots, [r.usable_masses for r in readings], [r.text for r in readings]
+        )
         at = [At(slot, len(r.text) - len(self._texts[slot].given)) for slot, r in places]
         return Rows(logits, at)
 
@@ -159,8 +167,10 @@ class ByteReader(Reader):
             if not going:
                 break
             rows = self._rows([(way.slot, way.readings[-1]) for way in going])
-            for way, (guess, *_) in zip(going, self.apply(rows, guessing), strict=True):
-                reading = way.readings[-1]
+            for way, guesses in zip(going, self.apply(rows, guessing), strict=True):
+                if not guesses:
+                    continue
+                reading, guess = way.readings[-1], guesses[0]
                 # A cut that has not been run is a rival of unknown byte.
                 if rival := sum(cut.weight for cut in reading.unrun) / reading.total:
                     if rival >= guess.score:
@@ -179,8 +189,10 @@ class ByteReader(Reader):
         starts = [(slot, self._texts[slot].readings[text]) for slot, text in texts]
         return [[[guess] for guess in way.guesses] for way in self._ways(starts, guessing)]
 
-    def read(self, paths: list[Path], guessing: Guessing) -> tuple[Rows | None, list[Cover]]:
-        """The positions that a pass reaches, and those on the model's own way from each path."""
+    def answer(
+        self, paths: list[Path], answering: Answering, guessing: Guessing
+    ) -> list[PathAnswers]:
+        """Answers the positions that a pass reaches, and those on the model's own way."""
         goals = []
         for slot, guessed, _ in paths:
             committed = self._committed(slot)
@@ -191,11 +203,15 @@ class ByteReader(Reader):
             for first in [len(text) + 1 - path.wanted]
         ]
         if not (places := [place for own in answered for place in own]):
-            return None, [Cover(0, 0, 0, [])] * len(paths)
+            return [PathAnswers([], Cover(0, 0, 0, []))] * len(paths)
         choices, forks = iter(self.apply(self._rows(places), guessing)), {}
         for number, own in enumerate(answered):
             text = goals[number][1]
-            agrees = [text[len(r.text) :][:1] == bytes([next(choices)[0].token]) for _, r in own]
+            pairs = zip(own, islice(choices, len(own)), strict=True)
+            agrees = [
+                not guesses or text[len(reading.text) :][:1] == bytes([guesses[0].token])
+                for (_, reading), guesses in pairs
+            ]
             if False in agrees:
                 forks[number] = agrees.index(False)
         starts = [answered[number][fork] for number, fork in forks.items()]
@@ -206,9 +222,10 @@ class ByteReader(Reader):
             way = [(guess.token, guess.evidence[1]) for guess in guesses]
             covers.append(Cover(len(own), forks.get(number, 0), len(known), way))
             places += own + known
-        return self._rows(places), covers
+        answers = iter(self.apply(self._rows(places), answering))
+        return [PathAnswers(list(islice(answers, c.answered + c.known)), c) for c in covers]
 
-    def read_texts(self, texts: dict[int, list[int]]) -> Iterator[torch.Tensor]:
+    def read_texts(self, texts: dict[int, Tokens]) -> Iterator[torch.Tensor]:
         cutter, wholes = self._tools.cutter, {}
         for slot, text in texts.items():
             wholes[slot], self._scored[slot] = self._texts[slot].given + bytes(text), []
@@ -229,8 +246,12 @@ class ByteReader(Reader):
                 self._settle(slot, part)
         return (torch.stack(self._scored[slot]) for slot in texts)
 
+    def _recalled(self, slot: int, position: int) -> torch.Tensor:
+        if slot in self._scored:
+            return self._scored[slot][position]
+        text = self._texts[slot]
+        reading = text.readings[self._committed(slot)[: len(text.given) + position]]
+        return self._rows([(slot, reading)]).logits[0]
+
     def recall(self, at: list[At]) -> Rows:
-        if at[0].slot in self._scored:
-            return Rows(torch.stack([self._scored[slot][position] for slot, position, _ in at]), at)
-        ends = ((slot, len(self._texts[slot].given) + position) for slot, position, _ in at)
-        return self._rows([(s, self._texts[s].readings[self._committed(s)[:n]]) for s, n in ends])
+        return Rows(torch.stack([self._recalled(slot, position) for slot, position, _ in at]), at)

@@ -44,6 +44,11 @@ class Reading:
     late: list[Cut] = field(default_factory=list)  # woken by the last byte
     unrun: list[Cut] = field(default_factory=list)  # woken here, but their rows are missing
     is_exact: bool = True  # no row was missing so far
+    has_bad_row: bool = False  # The model gave NaN for a cut that was woken here or earlier.
+
+    @property
+    def usable_masses(self) -> Masses:
+        return self.masses * np.nan if self.has_bad_row else self.masses
 
 
 def _valid_next() -> dict[bytes, list[int]]:
@@ -66,9 +71,11 @@ def _add_sums(
 
 
 class Cutter:
-    def __init__(self, speller: Speller, alphabet: set[int]) -> None:
+    def __init__(self, speller: Speller, alphabet: frozenset[int]) -> None:
         """alphabet: the bytes that every worker can read."""
         self._speller, readable = speller, {*alphabet, END}
+        # This stands in for a row of NaN, so that the text after it can still be read through.
+        self.bad_row = np.full(len(speller.order), 1 / len(speller.order), np.float32)
         self._masks: dict[bytes, Masses] = {
             key: np.array(
                 [symbol in readable and symbol in valid for symbol in range(SYMBOLS)], float
@@ -134,6 +141,7 @@ class Cutter:
                 reading.unrun.append(cut)
                 reading.is_exact = False
                 continue
+            reading.has_bad_row |= cut.row is self.bad_row
             for length in range(1, len(cut.since) + 1):
                 self._offer(cut, length, reading)
             reading.late += [cut] if cut.since else []
@@ -157,6 +165,7 @@ class Cutter:
             for (n, token), cut in before.sleepers.items()
         }
         reading = Reading(before.text + added, [], sleepers, is_exact=before.is_exact)
+        reading.has_bad_row = before.has_bad_row
         for context, weight, since, _, row in before.awake:
             cut = Cut(context, weight * scale, since + added, 0.0, row)
             self._offer(cut, len(cut.since), reading)
@@ -167,7 +176,8 @@ class Cutter:
 
     def in_hindsight(self, before: Reading, after: Reading) -> Masses:
         """The masses before a given byte, with the sleepers that it woke."""
-        masses = before.masses / before.total
+        masses = before.usable_masses / before.total
         for cut in after.late:
+            masses *= np.nan if cut.row is self.bad_row else 1.0
             self._spread(cut, cut.since[:-1], masses)
         return masses * self.mask(before.text)

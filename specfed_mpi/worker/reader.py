@@ -1,6 +1,6 @@
-"""A model as the protocols read it: each position's logits, on its own request's terms.
+"""A loaded model as the protocols read it: logits for the positions of many sequences.
 
-A sequence is symbols, which are token ids or bytes.
+A sequence is made of symbols, which are token ids or bytes. Each kind has its subclass.
 """
 
 from abc import ABC, abstractmethod
@@ -13,54 +13,90 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from specfed_mpi.errors import BadLogits
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.passes.runner import Runner
-from specfed_mpi.protocols.types import Draws, Guess, Place, Sampling, SamplingParams
+from specfed_mpi.protocols.types import Draws, Guess, NoiseKey, Sampling, SamplingParams
 from specfed_mpi.system.resources import logit_limits
+from specfed_mpi.transport.wire import Cover
 
 Result = TypeVar("Result")
 Guessing = Callable[[Draws], list[list[Guess]]]
+Answering = Callable[[Draws], list[bytes]]
 
 
 class Path(NamedTuple):
     slot: int
-    guessed: Tokens  # after the committed symbols
-    wanted: int  # positions, ending with the one after the last guess
+    guessed: Tokens  # These symbols follow the committed ones.
+    wanted: int  # This many positions are wanted, ending with the one after the last guess.
+
+
+class PathAnswers(NamedTuple):
+    answers: list[bytes | None]  # There is one for each position, and None for NaN logits.
+    cover: Cover | None = None  # Without a cover, the positions are exactly those wanted.
 
 
 class At(NamedTuple):
+    """Names a position of a sequence."""
+
     slot: int
     position: int
-    symbols: Tokens = ()  # starts with those before it
+    symbols: Tokens = ()  # These start with the symbols before the position.
 
 
 class Rows(NamedTuple):
     logits: torch.Tensor  # [positions, V]
     at: list[At]
-    named: list[tuple[int, ...]] | None = None  # by position, symbols that the server asks for
+    named: list[tuple[int, ...]] | None = None  # The server asks for these symbols, by position.
 
 
 @dataclass(slots=True)
 class WorkerSequence:
+    """One worker's copy of a sequence."""
+
     params: SamplingParams
     sample: int
     prompt: Tokens
+    worker: int = 0
+    adapter: int = 0  # The runner has this number for the worker's adapter.
     committed: Tokens = ()
 
 
+def unless_nan(
+    function: Callable[[list[int]], list[Result]], rows: list[int]
+) -> list[Result | None]:
+    """Calls `function` on the rows, and gives None for those whose logits are NaN.
+
+    NaN shows only as a failure of the whole call, so the rows are then halved to find it.
+    """
+    try:
+        return list(function(rows))
+    except BadLogits:
+        if not (half := len(rows) // 2):
+            return [None]
+    return unless_nan(function, rows[:half]) + unless_nan(function, rows[half:])
+
+
 class Reader(ABC):
-    def __init__(self, runner: Runner, ids: NDArray[np.int64], device: torch.device) -> None:
-        """device: where the symbols' logits are."""
-        self.runner, self.ids, self.ids_on_device = runner, ids, torch.from_numpy(ids).to(device)
+    def __init__(
+        self,
+        runner: Runner,
+        tokens: NDArray[np.int64],
+        ids: NDArray[np.int64],
+        device: torch.device,
+    ) -> None:
+        """`tokens` names the runner's columns. `ids` names the V symbols, which are on `device`."""
+        self.runner, self.tokens = runner, tokens
+        self.ids, self.ids_on_device = ids, torch.from_numpy(ids).to(device)
         self.limits = logit_limits(device.type == "cuda")
         self.chunk_rows = max(self.limits.chunk // (4 * len(ids)), 1)
         self.sequences: dict[int, WorkerSequence] = {}
 
-    def admit(self, slot: int, params: SamplingParams, sample: int, prompt: Sequence[int]) -> None:
-        self.sequences[slot] = WorkerSequence(params, sample, tuple(prompt))
-        self.runner.cache.admit(slot, self.sequences[slot].prompt)
+    def admit(self, slot: int, sequence: WorkerSequence) -> None:
+        self.sequences[slot] = sequence
+        self.runner.cache.admit(slot, sequence.prompt)
 
-    def commit(self, slot: int, symbols: list[int]) -> None:
+    def commit(self, slot: int, symbols: Sequence[int]) -> None:
         self.sequences[slot].committed += tuple(symbols)
 
     def release(self, slot: int) -> None:
@@ -72,40 +108,55 @@ class Reader(ABC):
         self.runner.clear()
 
     @abstractmethod
-    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[list[Guess]]]:
-        """After each path, the guesses at one or more positions; each follows the last's best."""
+    def answer(
+        self, paths: list[Path], answering: Answering, guessing: Guessing
+    ) -> list[PathAnswers]:
+        """Runs the model over the paths, and turns each position's logits into an answer."""
 
     @abstractmethod
-    def read_texts(self, texts: dict[int, list[int]]) -> Iterator[torch.Tensor]:
-        """Pieces of [positions, V]: before each symbol of each slot's text, which is committed."""
+    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[list[Guess]]]:
+        """Gives a run of positions after each path, with the guesses at each, the best first.
+
+        A position follows the best guess of the one before. A run is empty if the logits are NaN.
+        """
+
+    @abstractmethod
+    def read_texts(self, texts: dict[int, Tokens]) -> Iterator[torch.Tensor]:
+        """Commits each slot's text. Yields the logits before each symbol, as [positions, V]."""
 
     @abstractmethod
     def recall(self, at: list[At]) -> Rows:
-        """Positions after committed symbols that were read since the slot's last round began."""
+        """Gives again committed positions that were read since the slot's last round began."""
 
     def _adjusted(self, logits: torch.Tensor, at: list[At]) -> torch.Tensor:
         return logits
 
     @torch.inference_mode()
-    def apply(self, rows: Rows, function: Callable[[Draws], list[Result]]) -> list[Result]:
-        """Calls `function` on positions that are sampled alike, few enough to bound its memory."""
-        groups: dict[tuple[Sampling, tuple[float, ...]], list[int]] = defaultdict(list)
+    def apply(self, rows: Rows, function: Callable[[Draws], list[Result]]) -> list[Result | None]:
+        """Calls `function` on positions that are sampled alike, few enough to bound its memory.
+
+        A position whose logits are NaN gets None.
+        """
+        groups: dict[tuple[Sampling, tuple[float, ...] | None, int], list[int]] = defaultdict(list)
         for row, at in enumerate(rows.at):
-            groups[self.sequences[at.slot].params[:2]].append(row)
-        results: dict[int, Result] = {}
+            sampling, weights = (sequence := self.sequences[at.slot]).params[:2]
+            # Only in a product does a worker's answer depend on the weights.
+            groups[sampling, weights if sampling.is_product else None, sequence.worker].append(row)
+        results: dict[int, Result | None] = {}
         for members in groups.values():
             for start in range(0, len(members), self.chunk_rows):
                 chunk = members[start : start + self.chunk_rows]
-                results.update(zip(chunk, function(self._draws(rows, chunk)), strict=True))
+                found = unless_nan(lambda some: function(self._draws(rows, some)), chunk)
+                results.update(zip(chunk, found, strict=True))
         return [results[row] for row in range(len(rows.at))]
 
     def _draws(self, rows: Rows, chunk: list[int]) -> Draws:
-        places, at = [], [rows.at[row] for row in chunk]
+        keys, at = [], [rows.at[row] for row in chunk]
         for slot, position, _ in at:
             params = (sequence := self.sequences[slot]).params
-            places.append(Place(params.seed, params.prompt, sequence.sample, position))
+            keys.append(NoiseKey(params.seed, params.prompt, sequence.sample, position))
         is_slice = chunk[-1] - chunk[0] + 1 == len(chunk)
         logits = rows.logits[chunk[0] : chunk[-1] + 1] if is_slice else rows.logits[chunk]
         named = rows.named and [rows.named[row] for row in chunk]
-        logits = self._adjusted(logits, at)
-        return Draws(params.sampling, logits, places, self.ids_on_device, params.weights, named)
+        logits, ids = self._adjusted(logits, at), self.ids_on_device
+        return Draws(params.sampling, logits, keys, ids, params.weights, sequence.worker, named)

@@ -1,7 +1,7 @@
 """Reads a model as tokens."""
 
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.passes.runner import Feed, Runner
-from specfed_mpi.protocols.penalties import penalise
 from specfed_mpi.protocols.types import Guess
-from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows
+from specfed_mpi.worker.adjusting import Context, LogitAdjuster
+from specfed_mpi.worker.reader import Answering, At, Guessing, Path, PathAnswers, Reader, Rows
 
-Held = tuple[Tokens, torch.Tensor, int]  # the path's tokens, a pass's logits, and the row
+Held = tuple[Tokens, torch.Tensor, int]  # These are a path's tokens, a pass's logits and a row.
 
 
 class TokenReader(Reader):
@@ -27,16 +27,17 @@ class TokenReader(Reader):
         translate: Callable[[int], Tokens] | None,
         context: int,
     ) -> None:
-        """misfits: [V], the tokens that do not start with a text.
+        """`misfits` gives the mask [V] of the tokens that do not start with a text.
 
-        translate and context: a draft's own tokens for one of the workers', and how many it reads.
+        A draft has `translate`, which gives its tokens for one of the workers' tokens.
         """
-        super().__init__(runner, ids, device)
-        self._misfits, self._translate, self._context = misfits, translate, context
+        super().__init__(runner, ids, ids, device)
+        self._adjuster = LogitAdjuster(ids, misfits)
+        self._translate, self._context = translate, context
         self._translated: dict[int, Tokens] = {}
-        # For later questions, by slot and position. What did not fit is computed again.
+        # Logits are held for later questions, by slot and position. The rest are computed again.
         self._held: dict[int, dict[int, list[Held]]] = {}
-        self._alive = WeakValueDictionary[int, torch.Tensor]()  # a pass lives while any row does
+        self._alive = WeakValueDictionary[int, torch.Tensor]()  # A pass lives while any row does.
 
     def release(self, slot: int) -> None:
         super().release(slot)
@@ -70,20 +71,22 @@ class TokenReader(Reader):
         ]
         return map(self._hold, self._passes(feeds, at))
 
-    def read(self, paths: list[Path]) -> Iterator[Rows]:
-        """The wanted positions in order, a pass at a time."""
+    def answer(
+        self, paths: list[Path], answering: Answering, guessing: Guessing
+    ) -> list[PathAnswers]:
         feeds = []
         for slot, guessed, wanted in paths:
             committed = self.sequences[slot].committed
             if held := self._held.get(slot):
                 self._held[slot] = {at: rows for at, rows in held.items() if at >= len(committed)}
             feeds.append(Feed(slot, committed + guessed, wanted, len(committed)))
-        return self._read(feeds)
+        answers = iter([one for rows in self._read(feeds) for one in self.apply(rows, answering)])
+        return [PathAnswers(list(islice(answers, path.wanted))) for path in paths]
 
-    def read_texts(self, texts: dict[int, list[int]]) -> Iterator[torch.Tensor]:
+    def read_texts(self, texts: dict[int, Tokens]) -> Iterator[torch.Tensor]:
         for slot, text in texts.items():
             self.commit(slot, text)
-        feeds = [Feed(s, tuple(text[:-1]), len(text), len(text) - 1) for s, text in texts.items()]
+        feeds = [Feed(s, text[:-1], len(text), len(text) - 1) for s, text in texts.items()]
         return (rows.logits for rows in self._read(feeds))
 
     def recall(self, at: list[At]) -> Rows:
@@ -97,36 +100,30 @@ class TokenReader(Reader):
             found.update(zip(lost, again, strict=True))
         return Rows(torch.stack([found[number] for number in range(len(at))]), at)
 
-    def commit(self, slot: int, symbols: list[int]) -> None:
+    def commit(self, slot: int, symbols: Sequence[int]) -> None:
         super().commit(slot, symbols)
         if self._translate:
-            own = chain.from_iterable(map(self._translate, symbols))
-            self._translated[slot] = (*self._translated.get(slot, ()), *own)
+            tokens = chain.from_iterable(map(self._translate, symbols))
+            self._translated[slot] = (*self._translated.get(slot, ()), *tokens)
 
     def draft(self, paths: list[Path], guessing: Guessing) -> list[list[list[Guess]]]:
         assert self._translate
         feeds, at = [], []
         for slot, guessed, _ in paths:
-            sequence, own = self.sequences[slot], self._translated[slot]
-            tokens = (*own, *chain.from_iterable(map(self._translate, guessed)))
-            feeds.append(Feed(slot, tokens[: self._context - len(sequence.prompt)], 1, len(own)))
+            sequence, settled = self.sequences[slot], self._translated[slot]
+            tokens = (*settled, *chain.from_iterable(map(self._translate, guessed)))
+            feeds.append(
+                Feed(slot, tokens[: self._context - len(sequence.prompt)], 1, len(settled))
+            )
             at.append(
                 At(slot, len(sequence.committed) + len(guessed), sequence.committed + guessed)
             )
-        return [[own] for rows in self._passes(feeds, at) for own in self.apply(rows, guessing)]
+        found = (one for rows in self._passes(feeds, at) for one in self.apply(rows, guessing))
+        return [[guesses] if guesses else [] for guesses in found]
 
     def _adjusted(self, logits: torch.Tensor, at: list[At]) -> torch.Tensor:
-        adjusted = logits
-        for row, (slot, position, tokens) in enumerate(at):
-            params = (sequence := self.sequences[slot]).params
-            is_healing = params.healed and not position
-            if (params.penalties or is_healing) and adjusted is logits:
-                adjusted = logits.clone()
-            if params.penalties:
-                output = list(tokens[:position])
-                penalise(adjusted[row], params.penalties, self.ids, list(sequence.prompt), output)
-            if is_healing:
-                adjusted[row].masked_fill_(
-                    self._misfits(params.healed).to(logits.device), -torch.inf
-                )
-        return adjusted
+        contexts = []
+        for slot, position, tokens in at:
+            sequence = self.sequences[slot]
+            contexts.append(Context(sequence.params, sequence.prompt, tokens[:position]))
+        return self._adjuster(logits, contexts)

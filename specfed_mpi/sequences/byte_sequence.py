@@ -1,9 +1,9 @@
 """A sample that is written in bytes, and measured in tokens."""
 
-from specfed_mpi.engine.request import Request
-from specfed_mpi.engine.sequence import Output, Position, Sequence
 from specfed_mpi.models.text.decoding import GrowingText
 from specfed_mpi.models.text.spelling import END, Speller
+from specfed_mpi.sequences.request import Request
+from specfed_mpi.sequences.sequence import Generation, Output, Position
 
 SLACK = 8  # A context may have this many tokens beyond the tokenizer's, and a byte may add as many.
 # The text is counted again after this many bytes, or after an eighth of its length if that is more.
@@ -38,7 +38,7 @@ def _sure_to_fit(speller: Speller, text: str, offsets: Offsets, limit: int) -> i
     return sure
 
 
-class ByteSequence(Sequence):
+class ByteSequence(Generation):
     def __init__(self, request: Request, sample: int, spellers: list[Speller]) -> None:
         """`spellers` has one for each worker. Workers with one tokenizer have the same object."""
         super().__init__(request, sample, {END})
@@ -47,16 +47,16 @@ class ByteSequence(Sequence):
         for worker, room in request.rooms.items():
             self._limits[spellers[worker]] = min(room, self._limits.get(spellers[worker], room))
         self._given = max((len(text.encode()) for text in request.given.values()), default=0)
-        self.held = self._given + SLACK
-        self.limit = max(request.rooms.values(), default=0) + self.held
+        self.cached_tokens = self._given + SLACK
+        self.token_limit = max(request.rooms.values(), default=0) + self.cached_tokens
         self._next_count = 1
         self._sure = 0  # No limit will cut this many characters.
         self._end: int | None = None  # A text that is too long ends at this character.
 
     @property
-    def reach(self) -> int:
-        left = self.request.max_new_tokens + 1 - self.counted
-        return min(super().reach, left * _BYTES_PER_TOKEN, LONGEST_PATH)
+    def guess_room(self) -> int:
+        left = self.request.max_new_tokens + 1 - self.output_tokens
+        return min(super().guess_room, left * _BYTES_PER_TOKEN, LONGEST_PATH)
 
     def _count(self) -> None:
         """Ends the text before the first token that is one too many for any tokenizer."""
@@ -66,33 +66,36 @@ class ByteSequence(Sequence):
             if len(offsets) > limit and not _may_merge(speller, text, offsets[:limit]):
                 ends.append(offsets[limit][0])
             if speller is self._first:
-                self.counted = max(self.counted, min(len(offsets), limit))
+                self.output_tokens = max(self.output_tokens, min(len(offsets), limit))
             spare.append(limit - len(offsets) - SLACK)
             sure.append(_sure_to_fit(speller, text, offsets, limit))
             most = max(most, len(offsets))
         if ends:
             self.finish_reason, self._end = "length", min(ends)
-        self.held, self._sure = self._given + most + SLACK, min(sure)
-        length = len(self.tokens)
+        self.cached_tokens, self._sure = self._given + most + SLACK, min(sure)
+        length = len(self.symbols)
         self._next_count = length + min(*spare, max(_RECOUNT_BYTES, length // _RECOUNT_SHARE))
 
     def _end_token(self) -> list[int]:
-        return sorted(self._first.end_tokens)[:1] if self.tokens[-1] == END else []
+        return sorted(self._first.end_tokens)[:1] if self.symbols[-1] == END else []
 
     def _write(self, position: Position) -> None:
         self.positions.append(position)
-        self.held += 1
+        self.cached_tokens += 1
         if position.symbol != END and self._text.append(bytes([position.symbol])):
             self._sure = self._text.length  # Until the next count is due, every limit has room.
-            if len(self.tokens) >= self._next_count:
+            if len(self.symbols) >= self._next_count:
                 self._count()
         if not self.finish_reason and (position.symbol == END or self._text.stop_at is not None):
             # As on tokens, an end token or a stop string counts only if it is within the limit.
             count = len(self._first.encode(self._text.characters()).ids + self._end_token())
             self.finish_reason = "stop" if count <= self.request.max_new_tokens else "length"
-        self.held, position.text_end = min(self.held, self.limit - 1), self._text.length
+        self.cached_tokens, position.text_end = (
+            min(self.cached_tokens, self.token_limit - 1),
+            self._text.length,
+        )
         if self.finish_reason:
-            self.counted = len(self.output().token_ids)
+            self.output_tokens = len(self.output().token_ids)
 
     def take_stable_text(self) -> str:
         """Returns the text that has become final since the last call."""

@@ -1,0 +1,1 @@
+"""Turns prompts into requests. A prompt that cannot run becomes a request with an error."""

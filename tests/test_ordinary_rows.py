@@ -33,6 +33,7 @@ def request(**body):
     [
         ({"It is white.": 1, "It is green.": 0}, ["It is white.", "It is green."], "It is white."),
         ({"yes": 0.0, "no": 1.0}, ["yes", "no"], "no"),
+        ({"yes": "1", "no": "0"}, ["yes", "no"], "yes"),
         ({"yes": False, "no": True}, ["yes", "no"], "no"),
         ({"good": 1, "fair": 0.5, "fine": 1}, ["good", "fair", "fine"], ["good", "fine"]),
         ({"cat": 0, "dog": 0}, ["cat", "dog"], None),
@@ -63,6 +64,7 @@ def test_marked_choices_are_never_guessed_at_or_shown_to_the_models(read):
     (prompt,) = read(row, choices_field="targets", template="{prompt} {targets.choices[1]}")
     assert prompt.content == "q y"
     for unclear, message in [
+        ({"yes": 1, "no": float("nan")}, "only some of its choices"),
         ({"A": 1, "B": 0}, "labels or the choices"),
         ({"choices": ["x", "y"], "labels": [1]}, "a label of its own"),
     ]:

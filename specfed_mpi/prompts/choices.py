@@ -1,6 +1,7 @@
 """Reads a multiple-choice row's choices, and finds which of them are right."""
 
 import re
+from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
@@ -17,19 +18,26 @@ class Choices(NamedTuple):
     marked: list[str] | None = None  # These are right, if the column itself marks choices.
 
 
+def _mark(value: Any) -> float | None:
+    """A mark is true or false, or a score from 0 to 1. Some files hold their numbers as text."""
+    with suppress(TypeError, ValueError, OverflowError):
+        return mark if 0 <= (mark := float(value)) <= 1 else None
+    return None
+
+
 def _are_marks(values: Any) -> bool:
-    """A mark is true or false, or a score from 0 to 1."""
-    numbers = with_numbers(values) if isinstance(values, list) else [None]
-    return all(isinstance(number, int | float) and 0 <= number <= 1 for number in numbers)
+    return isinstance(values, list) and None not in map(_mark, values)
 
 
 def _has_choices_as_keys(mapping: dict[str, Any], place: str) -> bool:
     """Tells {"yes": 1, "no": 0} from {"A": 0.5, "B": 0.25}, whose values are the choices."""
-    if not _are_marks(values := with_numbers(list(mapping.values()))):
-        return False
+    values = with_numbers(list(mapping.values()))
     if not all(_LIKE_A_LABEL.fullmatch(str(key)) for key in mapping):
-        return True
-    if not set(values) <= {0, 1}:
+        numbers = [value for value in values if isinstance(value, int | float)]
+        if numbers and _are_marks(numbers) and not _are_marks(values):
+            raise InputError(f"{place} gives only some of its choices a mark from 0 to 1.")
+        return _are_marks(values)
+    if not all(value in (0, 1) for value in values):
         return False
     if len(set(values)) == len(values):  # If a value were repeated, it could not be a choice.
         raise InputError(
@@ -69,7 +77,7 @@ def read_choices(row: Row, name: str) -> Choices:
     by_label = dict(zip(names, texts, strict=True))
     if not marks:
         return Choices(by_label)
-    scores = dict(zip(texts, with_numbers(marks), strict=True))
+    scores = dict(zip(texts, map(float, marks), strict=True))
     best = max(scores.values())
     return Choices(by_label, [text for text, score in scores.items() if 0 < score == best])
 

@@ -52,6 +52,7 @@ pids = MPI.COMM_WORLD.allgather(os.getpid())
 if MPI.COMM_WORLD.rank == 0:
     print(pids, flush=True)
     sys.stdin.readline()
+MPI.COMM_WORLD.Barrier()
 """
 
 

@@ -1,4 +1,4 @@
-"""How numba kernels are compiled, and kept for later jobs."""
+"""Compiles numba kernels, and caches them on disk for later jobs."""
 
 import fcntl
 import gc
@@ -35,12 +35,12 @@ _KERNEL_SOURCES = (
     "models/text/spelling.py",
     "protocols/noise.py",
 )
-_LONGEST_WAIT = 30  # seconds, for a rank that may have been stopped while it held a lock
+_LONGEST_WAIT = 30  # A rank waits this many seconds for a lock, whose holder may be suspended.
 
 
 @cache
 def _source_stamp() -> str:
-    """numba watches only a kernel's own file, though code from others is compiled into it."""
+    """Hashes the files whose code can be compiled into a kernel, as numba watches only one."""
     package = Path(__file__).parent
     paths = (path for pattern in _KERNEL_SOURCES for path in package.glob(pattern))
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sorted(paths)))
@@ -54,20 +54,18 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any], held: ExitStack) -> None:
         super().__init__(function)
-        self._held = held  # takes the lock, until the kernel is compiled and saved
+        self._held = held  # This keeps the lock until the kernel is compiled and saved.
 
-    def _turn_to(self, signature: Any) -> str:
+    def _select_files(self, signature: Any) -> str:
         """Each signature has its own files: numba can mix up two that are saved at once."""
         digest = xxhash.xxh32_hexdigest(str(signature).encode())
-        name, own_stamp = (
-            f"{self._impl.filename_base}.{digest}",
-            self._impl.locator.get_source_stamp(),
-        )
-        self._cache_file = IndexDataCacheFile(self.cache_path, name, (own_stamp, _source_stamp()))
+        name = f"{self._impl.filename_base}.{digest}"
+        file_stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, (file_stamp, _source_stamp()))
         return name
 
     def _lock(self, name: str) -> None:
-        """The system frees the lock if its holder dies."""
+        """Takes a file lock, which the operating system frees if its holder dies."""
         path = Path(self.cache_path, f"{name}.lock")
         file, deadline = self._held.enter_context(path.open("a")), time.monotonic() + _LONGEST_WAIT
         while time.monotonic() < deadline:
@@ -76,7 +74,7 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
             time.sleep(0.02)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        name = self._turn_to(signature)
+        name = self._select_files(signature)
         if (compiled := super().load_overload(signature, context)) is None:
             with suppress(OSError):
                 self._lock(name)
@@ -88,17 +86,21 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
 
 
 def helper(function: Function) -> Function:
-    """Compiled into the kernels that call it, and still plain Python elsewhere."""
+    """Lets kernels call a function, which stays plain Python for other callers."""
     return cast(Function, register_jitable(fastmath={"contract"})(function))
 
 
 def kernel(
     *, parallel: bool = False, reorder_sums: bool = False, variant: int | None = None
 ) -> Callable[[Function], Function]:
-    """`variant` tells apart the kernels that are made from one function."""
+    """Returns a decorator that compiles a function when it is first called.
+
+    `variant` tells apart the kernels that are made from one function.
+    """
     # "nnan" and "ninf" are never set: NaN must reach the logits, where it is caught.
     fastmath = {"contract", "reassoc", "nsz"} if reorder_sums else False
-    # Only the loops over `parallel_range`: each array expression would be compiled as another.
+    # Only `parallel_range` loops get threads. numba would also compile each array expression as
+    # a parallel loop, which is slow.
     threads = parallel and {"prange": True} | dict.fromkeys(_AUTOMATIC, False)
     options = {"parallel": threads, "fastmath": fastmath, "error_model": "numpy"}
 
@@ -107,12 +109,12 @@ def kernel(
             function.__qualname__ += f"_{variant}"
         dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
         held, compile_for = ExitStack(), dispatcher.compile
-        with suppress(RuntimeError):  # no folder is writable, as in a container
+        with suppress(RuntimeError):  # There may be no writable folder, as in a container.
             dispatcher._cache = _SharedCache(function, held)
 
         def compile_and_release(signature: Any) -> Any:
             with held:
-                if gc.isenabled():  # its walks over torch's objects take a tenth of the time
+                if gc.isenabled():  # Walking torch's objects would take a tenth of the time.
                     gc.disable()
                     held.callback(gc.enable)
                 return compile_for(signature)

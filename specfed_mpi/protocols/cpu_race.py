@@ -1,4 +1,4 @@
-"""A position's best scores on a CPU, without computing the others.
+"""Finds a position's best scores on a CPU, without computing the others.
 
 A float's bits, read as an integer, are nearly its logarithm. That bounds each token's score in a
 few instructions, and only a token that could be sent, or be the bound, gets its logarithms.
@@ -12,8 +12,8 @@ from specfed_mpi.protocols.noise import BELOW_ONE, hash_ids
 
 Floats = NDArray[np.float32]
 _f = np.float32
-_RUN = 128  # tokens that are passed over together
-_SLACK = 0.09  # above the rough logarithm's greatest shortfall, 0.0861, with room for rounding
+_TILE = 128  # The search skips this many tokens at once if none of them can matter.
+_SLACK = 0.09  # The rough logarithm is at most 0.0861 too low, and the rest allows for rounding.
 
 
 @helper
@@ -28,7 +28,7 @@ def _uniform(token: np.int64, key: np.int64) -> np.float32:
 
 @helper
 def _score(p: np.float32, uniform: np.float32, exponent: np.float32) -> np.float32:
-    """The steps of exact.scores, in float32."""
+    """Computes one token's score in float32, by the same steps as `exact.scores_of`."""
     noise = -np.log1p(-min(uniform, _f(BELOW_ONE)))
     if exponent > 1:
         p = np.exp(np.log(p) / exponent)
@@ -47,28 +47,34 @@ def _best_of_row(
     scores: Floats,
     tokens: NDArray[np.int64],
 ) -> int:
-    """Fills `scores` with those to send, best first, and then the bound. Returns the count."""
+    """Fills `scores` with the scores to send, best first, and returns how many there are.
+
+    The entry after them is the bound: no unsent score is larger.
+    """
     cap, count, cut = len(scores) - 2, 0, _f(-np.inf)
     root = max(exponent, _f(1))
-    of_p, of_noise = _f(1) / root, exponent / root
-    ceilings = np.empty(_RUN, np.float32)  # of log2 of the scores, as noise is above its uniform
-    for start in range(0, len(p), _RUN):
-        run, run_ids, above = p[start : start + _RUN], ids[start : start + _RUN], 0
-        for at in range(len(run)):
-            noise = of_noise * _rough_log2(_uniform(run_ids[at], key))
-            ceilings[at] = of_p * _rough_log2(run[at]) - noise
+    p_power, noise_power = _f(1) / root, exponent / root
+    # These are rough upper bounds on log2 of the scores, as the noise -log(1 - u) is at least u.
+    ceilings = np.empty(_TILE, np.float32)
+    for start in range(0, len(p), _TILE):
+        tile, tile_ids, above = p[start : start + _TILE], ids[start : start + _TILE], 0
+        for at in range(len(tile)):
+            noise = noise_power * _rough_log2(_uniform(tile_ids[at], key))
+            ceilings[at] = p_power * _rough_log2(tile[at]) - noise
             above += ceilings[at] >= cut
-        for at in range(len(run) if above else 0):
-            if ceilings[at] < cut or run[at] == 0:
+        for at in range(len(tile) if above else 0):
+            if ceilings[at] < cut or tile[at] == 0:
                 continue
-            score = _score(run[at], _uniform(run_ids[at], key), exponent) if exponent else run[at]
+            score = (
+                _score(tile[at], _uniform(tile_ids[at], key), exponent) if exponent else tile[at]
+            )
             if score <= scores[count]:
                 continue
-            place = count + 1  # the old bound moves down too
-            while place and scores[place - 1] < score:
-                scores[place], tokens[place] = scores[place - 1], tokens[place - 1]
-                place -= 1
-            scores[place], tokens[place] = score, run_ids[at]
+            index = count + 1  # The old bound moves down the list too.
+            while index and scores[index - 1] < score:
+                scores[index], tokens[index] = scores[index - 1], tokens[index - 1]
+                index -= 1
+            scores[index], tokens[index] = score, tile_ids[at]
             count = min(count + 1, cap)
             while scores[count - 1] < scores[0] / reach:
                 count -= 1
@@ -86,7 +92,7 @@ def best_scores(
     reach: float,
     cap: int,
 ) -> tuple[Floats, NDArray[np.int64], NDArray[np.int64]]:
-    """p [positions, V] -> scores and tokens [positions, cap + 2], and the counts to send."""
+    """Turns p [positions, V] into scores and tokens [positions, cap + 2], and counts to send."""
     scores = np.zeros((len(p), cap + 2), np.float32)
     tokens, counts = np.zeros((len(p), cap + 2), np.int64), np.zeros(len(p), np.int64)
     for row in parallel_range(len(p)):

@@ -1,4 +1,4 @@
-"""The noise's hash as one Triton kernel, in place of a dozen passes over 64-bit tensors."""
+"""Computes the noise's hash in one Triton kernel, where torch makes a dozen passes."""
 
 from types import FunctionType
 
@@ -23,7 +23,7 @@ def hash_tile(
 
 
 def hash_on_gpu(ids: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """[keys, ids] in float32"""
+    """Returns the hashes as [keys, ids] in float32."""
     bits = torch.empty((len(keys), len(ids)), dtype=torch.float32, device=ids.device)
     hash_tile[len(keys), triton.cdiv(len(ids), WIDTH)](ids, keys, bits, len(ids), WIDTH)
     return bits

@@ -1,4 +1,7 @@
-"""Random numbers that every rank can compute alone: a hash of (place, stream, token id)."""
+"""Makes random numbers that every rank can compute alone.
+
+Each is a hash of a position's noise key, a stream and a token id, so no generator has a state.
+"""
 
 import hashlib
 import struct
@@ -20,20 +23,23 @@ _KEY = struct.Struct("<5Q")
 
 
 class Stream(IntEnum):
+    """Each use of noise has a stream, so that draws at one position are independent."""
+
     RACE = 0
     DRAFT = 1
     ACCEPT = 2
     RESIDUAL = 3
 
 
-def keys_of(places: list[NoiseKey], stream: Stream) -> NDArray[np.int64]:
-    hashes = (hashlib.blake2b(_KEY.pack(*place, stream), digest_size=8) for place in places)
+def keys_of(noise_keys: list[NoiseKey], stream: Stream) -> NDArray[np.int64]:
+    """Hashes each noise key with the stream, and returns [positions] of 64-bit keys."""
+    hashes = (hashlib.blake2b(_KEY.pack(*key, stream), digest_size=8) for key in noise_keys)
     return np.frombuffer(bytearray().join([one.digest() for one in hashes]), "<i8")
 
 
 @helper
-def hash_ids(ids: "Any", key: "Any") -> "Any":  # quoted, or Triton would try to compile them
-    """40 bits from SplitMix64's finaliser, for int64 in numba, torch and Triton alike.
+def hash_ids(ids: "Any", key: "Any") -> "Any":  # Triton would compile unquoted annotations.
+    """Returns 40 bits of SplitMix64's finaliser, alike for int64 in numba, torch and Triton.
 
     The constants are written as signed numbers, and masks make the signed shifts logical.
     """
@@ -61,7 +67,10 @@ def _hash_in_torch(ids: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
 
 @cache
 def proved_hash(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """Triton's if it gives the same bits on this device. It may lack a compiler, or the GPU."""
+    """Returns the Triton hash if it gives torch's bits on this device, and otherwise torch's.
+
+    Triton may find no C compiler, or may not support the GPU.
+    """
     ids, keys = torch.arange(1500) * 101, torch.tensor([0, -(2**63), 0x1234_5678_9ABC_DEF0])
     with suppress(Exception):
         from specfed_mpi.protocols.gpu_noise import hash_on_gpu
@@ -72,10 +81,13 @@ def proved_hash(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], 
 
 
 def exponential(
-    places: list[NoiseKey], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
+    noise_keys: list[NoiseKey], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
 ) -> torch.Tensor:
-    """[places, ids] of Exponential(1) in float32: finite, never 0, and finest near 0."""
-    keys = torch.from_numpy(keys_of(places, stream)).to(ids.device, non_blocking=True)
+    """Returns [positions, ids] of Exponential(1) noise in float32.
+
+    Values are finite and never 0. They are finest near 0, since small noise is what wins a race.
+    """
+    keys = torch.from_numpy(keys_of(noise_keys, stream)).to(ids.device, non_blocking=True)
     if ids.is_cpu:
         bits = torch.from_numpy(_hash_on_cpu(ids.numpy(), keys.numpy()))
     else:
@@ -83,6 +95,6 @@ def exponential(
     return bits.add_(0.5).mul_(-(2.0**-40)).clamp_(min=-BELOW_ONE).log1p_().neg_()
 
 
-def uniform(place: NoiseKey, stream: Stream) -> float:
-    """One number in [0, 1)."""
-    return int(keys_of([place], stream)[0]) % 2**53 / 2**53
+def uniform(noise_key: NoiseKey, stream: Stream) -> float:
+    """Returns one uniform number in [0, 1)."""
+    return int(keys_of([noise_key], stream)[0]) % 2**53 / 2**53

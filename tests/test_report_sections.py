@@ -45,11 +45,12 @@ def test_reasoning_is_not_graded(run, tmp_path):
 
 
 def test_the_report_says_what_ran_and_gives_each_interval_one_cell(run, monkeypatch, capsys):
-    assert call_without_figures(monkeypatch, run.folder, "--metric", "exact") == 0
+    assert call_without_figures(monkeypatch, run.folder, "--metric", "exact", "f1") == 0
     said = capsys.readouterr().out
     assert re.search(r"the mean of \S*first \(.*second .* 6 answers for 6 prompts of .*rows", said)
     assert "difference from ensemble (95% interval)" in said
     assert "0.0 (0.0 to 39.0)" in said  # Wilson's upper bound is 3.8415 / (6 + 3.8415).
+    assert re.search(r"f1 +6 +0.0 +\d", said)  # Six prompts are too few to resample.
 
 
 def test_a_member_has_a_speed_only_after_a_cold_start(run, tmp_path):

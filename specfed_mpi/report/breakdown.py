@@ -9,12 +9,10 @@ import pandas as pd
 
 from specfed_mpi.prompts.columns import MISSING, as_text, look_up
 from specfed_mpi.report.inputs import input_column
-from specfed_mpi.report.intervals import FEWEST_RESAMPLED
 from specfed_mpi.report.runs import Row, Run
 
 _MOST_VALUES = 50
 _NO_VALUE = "(none)"
-_INTERVAL_COLUMNS = ["low", "high", "difference low", "difference high"]
 
 
 def _values(runs: list[Run], column: str, input_path: str | None) -> list[list[str]]:
@@ -63,13 +61,7 @@ def breakdown_table(
 ) -> pd.DataFrame:
     """Joins one table's rows for all the parts, under an index of (value, run)."""
     tables = {value: table for value, runs in parts.items() if not (table := table_of(runs)).empty}
-    if not tables:
-        return pd.DataFrame()
-    table = pd.concat(tables)
-    if "prompts" in table:
-        is_unreliable = (table["prompts"] < FEWEST_RESAMPLED) & table.get("is resampled", True)
-        table.loc[is_unreliable.to_numpy(), table.columns.intersection(_INTERVAL_COLUMNS)] = np.nan
-    return table
+    return pd.concat(tables) if tables else pd.DataFrame()
 
 
 def output_table(runs: list[Run]) -> pd.DataFrame:

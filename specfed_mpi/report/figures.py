@@ -109,7 +109,7 @@ def workers(runs: list[Run]) -> Figure | None:
         for row, run in enumerate(runs):
             left = 0.0
             for _, worker in tables.worker_table([run]).fillna(0).iterrows():
-                name = _plain(f"rank {worker['rank']}: {Path(worker['model']).name}", 40)
+                name = _plain(f"worker {worker['worker']}: {Path(worker['model']).name}", 40)
                 color = colors.setdefault(name, f"C{len(colors)}")
                 axes.barh(row, worker[column], left=left, color=color, label=name)
                 left += worker[column]
@@ -133,7 +133,7 @@ def acceptance(runs: list[Run]) -> Figure | None:
             values, counts = np.unique(gains, return_counts=True)
             per_round.ecdf(values, weights=counts, **style)
     by_place.set(xlabel="draft position", ylabel="acceptance", ylim=(0, 1.05))
-    by_place.xaxis.get_major_locator().set_params(integer=True)
+    by_place.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     per_round.set(xlabel="tokens per sequence in a round", ylabel="share of rounds, cumulative")
     return _legend(figure, 2)
 

@@ -60,6 +60,7 @@ def _fit(run: Run) -> dict[str, Any] | None:
     gain, weights = BITS_PER_BYTE.paired(given, fitted), fit_weights(scored.worker_logprobs)
     return {
         "run": run.label,
+        "prompts": len(scored.prompts),
         "fitted": weights_flag(weights),
         "bits/byte as run": BITS_PER_BYTE.alone(given)["score"],
         "fitted, held out": BITS_PER_BYTE.alone(fitted)["score"],

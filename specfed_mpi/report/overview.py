@@ -1,5 +1,6 @@
 """Says in words what each run did, with which models, on which prompts and machines."""
 
+from collections import Counter
 from typing import Any
 
 from specfed_mpi.records.folder import is_finished
@@ -16,8 +17,13 @@ def _models(run: Run) -> str:
         return f"{names[run.settings['weights'].index(1)]} alone"
     if len(names) == 1:
         return names[0]
+    *others, last = (
+        name if count == 1 else f"{count} workers with {name}"
+        for name, count in Counter(names).items()
+    )
+    listed = f"{', '.join(others)} and {last}" if others else last
     weights = ", with weights that vary by prompt," * run.records_weights
-    return f"the {run.settings['combine']} of {', '.join(names[:-1])} and {names[-1]}{weights}"
+    return f"the {run.settings['combine']} of {listed}{weights}"
 
 
 def _work(run: Run) -> str:
@@ -40,7 +46,7 @@ def describe(run: Run) -> str:
     hosts = dict.fromkeys(host for attempt in attempts for host in attempt["hosts"])
     prompts = _counted(run.manifest["prompts"]["count"], "prompt")
     shard = f"shard {settings['shard']} of " if settings["shard"] else ""
-    members = " Each member also ran alone on these prompts." * bool(run.members)
+    members = " Its members also ran alone on these prompts." * bool(run.members)
     return (
         f"{run.label}: {_models(run)} {_work(run)}{'' if is_finished(run.folder) else ' so far'} "
         f"for {shard}{prompts}{_source(settings)}. The job began on {run.manifest['date'][:10]}, "

@@ -22,7 +22,7 @@ _FIGURES = (
     figures.acceptance_shift,
     figures.bias_against_bytes,
 )
-_FIRST_HUE, _HUE_STEP = 210, 137  # Steps of the golden angle keep any number of hues apart.
+_FIRST_HUE, _HUE_STEP = 210, -137  # Steps of the golden angle keep any number of hues apart.
 
 
 def _images(draws: Iterable[Callable[[Any], Any]], data: Any, folder: Path) -> list[dict[str, Any]]:

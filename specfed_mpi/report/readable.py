@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from specfed_mpi.errors import printable
+from specfed_mpi.report.intervals import FEWEST_RESAMPLED
 
 _FOR_PROGRAMS = ["signature", "prompts to settle", "is resampled"]
 # Each estimate's column, and those of its interval's ends.
@@ -30,7 +31,7 @@ _HEADINGS = {
     "bytes/token": "bytes from the workers per token",
     "bytes/position": "bytes from a worker per position that it scored",
     "times fewer than dense": "times fewer bytes than whole distributions",
-    "bias bound": "most that compression moved a distribution (mean L1)",
+    "bias bound": "upper bound on the bias from compression (mean L1)",
     "compute (s)": "seconds computing",
     "share of the wait as slowest": "share of the waiting that was for this worker",
     "uplink (bytes)": "bytes sent",
@@ -63,8 +64,20 @@ def _label(label: str | tuple[str, ...]) -> str:
     return printable(label if isinstance(label, str) else " · ".join(label)).replace("\n", " ")
 
 
+def _without_unreliable_intervals(table: pd.DataFrame) -> pd.DataFrame:
+    """Blanks the intervals that come from resampling too few prompts."""
+    table = table.copy()
+    for count, estimate in [("prompts", "score"), ("shared prompts", "difference")]:
+        if count in table:
+            is_unreliable = (table[count] < FEWEST_RESAMPLED) & table.get("is resampled", True)
+            ends = table.columns.intersection(_INTERVALS[estimate])
+            table.loc[is_unreliable.to_numpy(), ends] = float("nan")
+    return table
+
+
 def readable(table: pd.DataFrame) -> pd.DataFrame:
     """Returns one of the report's tables as the report shows it."""
+    table = _without_unreliable_intervals(table)
     table = table.drop(columns=_FOR_PROGRAMS, errors="ignore").dropna(axis=1, how="all")
     is_in_bits = any("bits" in column for column in table.columns)
     ends = {end for name, pair in _INTERVALS.items() if name in table for end in pair}

@@ -40,10 +40,8 @@ _WARM_CACHE_NOTE = (
     "No times are given for {}: a member's run that did not start on an empty cache may have "
     "found its prompts already read, and would look too fast."
 )
-_BREAKDOWN_NOTE = (
-    "A difference is from the first row with the same value. An interval that would come from "
-    f"resampling fewer than {FEWEST_RESAMPLED} prompts is left out."
-)
+_BREAKDOWN_NOTE = "A difference is from the first row with the same value."
+_FEW_PROMPTS_NOTE = f"Most scores need at least {FEWEST_RESAMPLED} prompts to have an interval."
 
 
 class Section(NamedTuple):
@@ -77,7 +75,9 @@ def _section(title: str, table: pd.DataFrame, *notes: str, is_wide: bool = False
     if table.empty:
         return []
     shown = readable(table).T if is_wide else readable(table)
-    return [Section(title, shown, list(filter(None, [_NOTES.get(title), *notes])))]
+    has_few = "prompts" in table and not is_wide and table["prompts"].min() < FEWEST_RESAMPLED
+    every_note = [_NOTES.get(title), *notes, _FEW_PROMPTS_NOTE if has_few else None]
+    return [Section(title, shown, list(filter(None, every_note)))]
 
 
 def _breakdown(

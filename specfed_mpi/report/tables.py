@@ -90,7 +90,7 @@ def worker_table(runs: list[Run]) -> pd.DataFrame:
             rows.append(
                 {
                     "run": run.label,
-                    "rank": worker + 1,
+                    "worker": worker + 1,
                     "host": hosts[worker + 1],
                     "model": model["name"],
                     "compute (s)": compute[:, worker].sum() if run.has_true_times else np.nan,

@@ -46,6 +46,8 @@ def verdict(runs: list[Run], quality: pd.DataFrame, likelihood: pd.DataFrame) ->
             return None
         if first.settings["score"]:
             return "There is no verdict, since some worker skipped a text or gave it no chance."
+        if first.settings["with_members"]:
+            return "There is no verdict until each member has answered some of these prompts."
         return "To compare the ensemble with its members, run it with --with-members."
     subject, kind = (first.label, "other run") if members.empty else ("the ensemble", "member")
     leads = sign * rivals["difference"]

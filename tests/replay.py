@@ -7,7 +7,7 @@ the model's, so anything that a pass takes from the host is frozen and gives wro
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from specfed_mpi.models.gpu import pages
@@ -33,24 +33,27 @@ class Tape(TorchDispatchMode):
 
 
 class _TapedKernel:
+    """As in a real capture, a launch is recorded and does not run."""
+
     def __init__(self, tape, kernel):
         self._tape, self._kernel = tape, kernel
 
     def __getitem__(self, grid):
         def launch(*arguments, **options):
-            with _disable_current_modes():
-                self._tape.call(self._kernel[grid], arguments, options)
+            self._tape.calls.append((self._kernel[grid], arguments, options, None))
 
         return launch
 
 
 class Replayer:
     def record(self, run):
-        run()  # as before a capture; it allocates the cache
         tape = Tape()
         kernels = {name: _TapedKernel(tape, getattr(pages, name)) for name in KERNELS}
-        with mock.patch.multiple(pages, **kernels), tape:
-            result = run()
+        with mock.patch.multiple(pages, **kernels):
+            run()  # As before a capture, this allocates the cache.
+            tape.calls.clear()
+            with tape:
+                result = run()
 
         def replay():
             for function, arguments, options, recorded in tape.calls:

@@ -12,17 +12,20 @@ from transformers.utils import logging
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.card import describe
 from specfed_mpi.models.checkpoints import quantised
-from specfed_mpi.models.checkpoints.adapters import read_adapter
+from specfed_mpi.models.checkpoints.adapters import Adapter, read_adapter, read_updates
 from specfed_mpi.models.checkpoints.architecture import read_config
-from specfed_mpi.models.checkpoints.checkpoint import Storage, fetch
-from specfed_mpi.models.checkpoints.files import locate, reading
+from specfed_mpi.models.checkpoints.checkpoint import Storage, adapter_revision, fetch
+from specfed_mpi.models.checkpoints.files import reading
+from specfed_mpi.models.checkpoints.hub_kernels import forbid_hub_kernels
 from specfed_mpi.models.checkpoints.weights import distinct_weights, read_model
 from specfed_mpi.models.cpu.weights import WrongProduct, stand_in
 from specfed_mpi.models.device import choose_device, choose_mode, prepare_gpu
 from specfed_mpi.models.passes import routes
 from specfed_mpi.models.passes.forward import CacheBytes, Transformer
+from specfed_mpi.models.passes.lora import Updates
 from specfed_mpi.models.passes.proof import Proof
 from specfed_mpi.models.passes.runner import Runner
+from specfed_mpi.models.sharing import find_parts, identity
 from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.models.text.vocabulary import ModelView
 from specfed_mpi.system.resources import Footprint, logit_limits
@@ -35,24 +38,50 @@ def _int8_bytes(weights: list[torch.Tensor]) -> int:
 
 
 class LocalModel:
-    """Loads in steps, so that the server can check each step before the next costs anything."""
+    """Loads in steps, so that the server can check each step before the next costs anything.
 
-    def __init__(self, spec: ModelSpec) -> None:
+    Several workers' specs may be given, if their sharing keys are equal. They then have one copy
+    of the base model's weights. `cards`, `adapters` and `revisions` have an entry for each spec.
+    """
+
+    def __init__(self, spec: ModelSpec, *others: ModelSpec) -> None:
         logging.disable_progress_bar()
+        forbid_hub_kernels()
         self.device, self._notes = choose_device(spec.device, spec.dtype)
         self._spec, self._mode = spec, choose_mode(self.device, spec)
+        self._parts = [find_parts(member) for member in (spec, *others)]
+        self._files = self._parts[0].shared
         with reading(spec.name, "configuration"):
-            self._files = files = locate(spec.name, spec.revision)
-            self._config = read_config(spec.name, files.root)
-            self._adapter = read_adapter(files, spec.allow_pickle) if files.base else None
-        head_size = self._adapter.head_size if self._adapter else None
-        self.card = describe(spec.name, files, self._config, head_size)
+            self._config = read_config(spec.name, self._files.root)
+        self.cards, self.adapters = [], []
+        # A plain LoRA runs beside the base's layers. Any other adapter becomes part of the model.
+        self._loras: dict[object, Adapter | None] = {}
+        for member, parts in zip((spec, *others), self._parts, strict=True):
+            if parts.key != self._parts[0].key:
+                raise InputError(f"{spec.name} and {member.name} cannot share one loaded model.")
+            with reading(member.name, "configuration"):
+                adapter = read_adapter(parts.files, spec.allow_pickle) if parts.files.base else None
+            self._adapter = None if parts.has_lora else adapter
+            self._reads_images = bool(adapter and adapter.reads_images)
+            self._loras.setdefault(identity(parts.files), adapter if parts.has_lora else None)
+            self.adapters.append(list(self._loras).index(identity(parts.files)))
+            head_size = adapter.head_size if adapter else None
+            self.cards.append(describe(member.name, parts.files, self._config, head_size))
+        self.card = self.cards[0]
 
     def fetch(self) -> Footprint:
-        """Downloads the weights, and estimates the memory that they will take."""
-        reads_images = bool(self._adapter and self._adapter.reads_images)
-        checkpoint = fetch(self._files, self._config, self._spec.allow_pickle, reads_images)
+        """Downloads the weights, and estimates the memory that they will take.
+
+        The footprint covers all the specs, and has the first one's revision.
+        """
+        checkpoint = fetch(self._files, self._config, self._spec.allow_pickle, self._reads_images)
         self._checkpoint = checkpoint
+        self.revisions = [
+            f"{checkpoint.revision}+{adapter_revision(parts.files, self._spec.allow_pickle)}"
+            if parts.has_lora
+            else checkpoint.revision
+            for parts in self._parts
+        ]
         arithmetic = self._spec.dtype
         if arithmetic == "auto":
             dtype = torch.float32 if self._mode == "packed" else checkpoint.main_dtype
@@ -66,8 +95,10 @@ class LocalModel:
             self._storage = Storage(getattr(torch, arithmetic))
         gpu, free = prepare_gpu(self.device) if self.device.type == "cuda" else (None, 0)
         weight_bytes, staged_bytes = self._sizes(arithmetic, bool(gpu))
+        lora_size = sum(lora.size for lora in self._loras.values() if lora)
+        weight_bytes += lora_size * self._storage.dtype.itemsize
         sizes = weight_bytes, gpu, free, checkpoint.size, staged_bytes
-        self._footprint = Footprint(checkpoint.revision, arithmetic, *sizes)
+        self._footprint = Footprint(self.revisions[0], arithmetic, *sizes)
         return self._footprint
 
     def _sizes(self, arithmetic: str, is_gpu: bool) -> tuple[int, int]:
@@ -133,8 +164,10 @@ class LocalModel:
                 f"{card.name} has quantised layers of its own. Leave out --dtype int8."
             )
         source = self._config, self._files, self._adapter, self._checkpoint
-        model, mode = read_model(card, *source, self._storage, self.device), self._mode
-        self._measure(model)
+        model = read_model(card, *source, self._storage, self.device, self._reads_images)
+        updates = read_updates(model, [*self._loras.values()], self._storage.dtype, self.device)
+        self._measure(model, updates)
+        mode = self._mode
         if is_quantised and mode == "packed" and arithmetic != "float32":
             mode = "plain"
         quantise = mode == "packed" and (quantise or arithmetic == "int8")
@@ -143,7 +176,7 @@ class LocalModel:
         for module in model.modules():
             if isinstance(module, GradientCheckpointingLayer):
                 module.register_forward_pre_hook(lambda *_: on_layer())
-        transformer = Transformer(model, self.device)
+        transformer = Transformer(model, self.device, updates)
         rounds = quantise or is_quantised or arithmetic != "float32"
         proof = Proof(transformer, card.tokenizer, card.head_size, rounds)
         ways = routes.Routes(
@@ -151,23 +184,25 @@ class LocalModel:
         )
         proved = routes.first_proved(ways, proof, failures)
         if is_quantised:  # A library may expand its weights during the first pass.
-            self._measure(model)
+            self._measure(model, updates)
         return proved
 
-    def _measure(self, model: Any) -> None:
-        """Replaces the estimate of the weights' size with the size of the tensors in `model`."""
+    def _measure(self, model: Any, updates: Updates) -> None:
+        """Replaces the estimate of the weights' size with the size of the tensors that are held."""
         weights = distinct_weights(model)
         if self._footprint.arithmetic == "int8":
             size = _int8_bytes(weights)
         else:
             size = sum(weight.nbytes for weight in weights)
+        size += sum(update.down.nbytes + update.up.nbytes for update in updates.values())
         self._footprint = replace(self._footprint, weight_bytes=size)
 
-    def runner(self, view: ModelView, blocks: int, states: int) -> Runner:
+    def runner(self, view: ModelView | None, blocks: int, states: int) -> Runner:
+        """Without a view, the runner gives all of the head's logits, for workers that differ."""
         is_gpu = self.device.type == "cuda"
         most_rows = routes.GPU_ROWS if is_gpu else routes.CPU_ROWS
         most_wanted = max(logit_limits(is_gpu).one_pass // (4 * self.card.head_size), 1)
         forward = self.route.build(blocks, most_rows)
-        select = view.selector(self.card.head_size, self.device)
+        select = view.selector(self.card.head_size, self.device) if view else lambda logits: logits
         states = min(max(states, 1), self.route.most_states)
         return Runner(lambda batch: select(forward(batch)), blocks, most_rows, most_wanted, states)

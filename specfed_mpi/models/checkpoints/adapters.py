@@ -1,6 +1,7 @@
 """Applies a PEFT adapter to its base model."""
 
 import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +9,20 @@ import torch
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.checkpoints.checkpoint import Storage, read_headers
-from specfed_mpi.models.checkpoints.files import ModelFiles
+from specfed_mpi.models.checkpoints.files import ModelFiles, reading
+from specfed_mpi.models.passes.lora import Factors, Update, Updates
+from specfed_mpi.models.sharing import names_image_layers
 
 _WHOLE_TABLE = re.compile(r"\b(embed_tokens|embed_in|embed_out|wte|lm_head)\.(?!lora)[\w.]*weight$")
-_PART_OF_IMAGE_MODEL = re.compile(r"\.(language_model|visual|vision_model|vision_tower)\.")
 
 
 @dataclass(frozen=True)
 class Adapter:
     """What the names and shapes of an adapter's weights say about the model that it fits."""
 
+    name: str
     folder: str
+    size: int  # It has this many weights.
     head_size: int | None  # An adapter that adds tokens carries a resized embedding.
     reads_images: bool  # Its weights are named after the layers of the image-text class.
 
@@ -26,8 +30,8 @@ class Adapter:
 def read_adapter(files: ModelFiles, allow_pickle: bool) -> Adapter:
     tensors = read_headers(files.fetch_weights(allow_pickle))
     tables = (len(tensor) for name, tensor in tensors.items() if _WHOLE_TABLE.search(name))
-    reads_images = any(map(_PART_OF_IMAGE_MODEL.search, tensors))
-    return Adapter(str(files.folder), max(tables, default=None), reads_images)
+    size, head_size = sum(map(torch.numel, tensors.values())), max(tables, default=None)
+    return Adapter(files.name, str(files.folder), size, head_size, names_image_layers(tensors))
 
 
 def _adapted(model: Any, adapter: Adapter) -> Any:
@@ -44,6 +48,38 @@ def _adapted(model: Any, adapter: Adapter) -> Any:
                 f"{adapter.folder} does not fit its base model: {kind} adapter keys {keys[:3]}."
             )
     return adapted.eval()
+
+
+def _read_factors(model: Any, adapter: Adapter) -> dict[Any, Factors]:
+    """Returns a plain LoRA's factors for each layer that it adapts, and leaves the model as it was.
+
+    PEFT finds the layers, since it knows their older names and each one's rank and scale.
+    """
+    from peft.tuners.lora.layer import LoraLayer, ParamWrapper
+
+    with reading(adapter.name, "weights"), warnings.catch_warnings(action="ignore"):
+        adapted, factors = _adapted(model, adapter), {}
+        for layer in (layer for layer in adapted.modules() if isinstance(layer, LoraLayer)):
+            if isinstance(layer, ParamWrapper):
+                raise InputError(f"{adapter.name} targets experts, and has no weights for them.")
+            down, up = (part["default"].weight.detach() for part in (layer.lora_A, layer.lora_B))
+            if not (down.isfinite().all() and up.isfinite().all()):
+                raise InputError(f"{adapter.name} has NaN or infinite weights.")
+            factors[layer.get_base_layer()] = down, up.T * layer.scaling["default"]
+        adapted.unload()
+    return factors
+
+
+def read_updates(
+    model: Any, loras: list[Adapter | None], dtype: torch.dtype, device: torch.device
+) -> Updates:
+    """Reads plain LoRAs to run beside the model's layers. None stands for the bare model."""
+    factors = [_read_factors(model, lora) if lora else {} for lora in loras]
+    layers = dict.fromkeys(layer for adapter in factors for layer in adapter)
+    return {
+        layer: Update([adapter.pop(layer, None) for adapter in factors], dtype, device)
+        for layer in layers
+    }
 
 
 def attach(model: Any, adapter: Adapter) -> Any:

@@ -61,6 +61,11 @@ def _expanded_weights(config: Any, reads_images: bool) -> list[torch.Tensor]:
         return list(kind(copy.deepcopy(config)).parameters())
 
 
+def adapter_revision(files: ModelFiles, allow_pickle: bool) -> str:
+    with reading(files.name, "weights"):
+        return files.revision(files.fetch_weights(allow_pickle))
+
+
 def fetch(files: ModelFiles, config: Any, allow_pickle: bool, reads_images: bool) -> Checkpoint:
     """Downloads the weights. The files decide the type, since a config's can be too narrow."""
     with reading(files.name, "weights"):
@@ -81,6 +86,6 @@ def fetch(files: ModelFiles, config: Any, allow_pickle: bool, reads_images: bool
             weights = _expanded_weights(config, reads_images)
             lossless = Storage(torch.float32, narrow)
         if files.base:
-            revision += "+" + files.revision(files.fetch_weights(allow_pickle))
+            revision += "+" + adapter_revision(files, allow_pickle)
     size = sum(path.stat().st_size for path in paths)
     return Checkpoint(revision, weights, size, main, lossless, paths[0].suffix == ".bin")

@@ -14,7 +14,6 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 
 from specfed_mpi.errors import InputError, JobEnd, cause_of
-from specfed_mpi.models.checkpoints.hub_kernels import forbid_hub_kernels
 
 _SMALL_FILES = [
     "config.json",
@@ -132,13 +131,20 @@ def _from_hub(model: str, name: str, revision: str, patterns: list[str]) -> Path
 
 
 def locate(model: str, recorded: str = "") -> ModelFiles:
+    """Finds a model that a library is about to read, and turns off kernels from the hub."""
+    from specfed_mpi.models.checkpoints.hub_kernels import forbid_hub_kernels  # It imports PyTorch.
+
+    forbid_hub_kernels()
+    return find_files(model, recorded)
+
+
+def find_files(model: str, recorded: str = "") -> ModelFiles:
     """Finds `model`, which is a folder, NAME or NAME@REVISION, and downloads its small files.
 
     FILE.gguf may follow the folder or the name. That file holds the configuration, so it is
     downloaded at once. `recorded` is the revision that a run began with. For an adapter it is the
     base model's revision, a +, and the adapter's.
     """
-    forbid_hub_kernels()  # Every model is located before a library reads it.
     name, folder, commit, gguf = model, Path(model).expanduser(), None, None
     base_recorded, _, recorded = recorded.rpartition("+")
     if folder.is_file() and folder.suffix == ".gguf":
@@ -181,4 +187,4 @@ def _locate_base(model: str, folder: Path, recorded: str) -> ModelFiles:
     if not base:
         raise InputError(f"{model}: adapter_config.json names no base_model_name_or_path.")
     pinned = adapter.get("revision") and not Path(base).is_dir()
-    return locate(f"{base}@{adapter['revision']}" if pinned else base, recorded)
+    return find_files(f"{base}@{adapter['revision']}" if pinned else base, recorded)

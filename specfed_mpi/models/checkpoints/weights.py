@@ -57,6 +57,7 @@ def read_model(
     checkpoint: Checkpoint,
     storage: Storage,
     device: torch.device,
+    reads_images: bool,
 ) -> Any:
     config, base = copy.deepcopy(config), files.root
     merges = adapter is not None and not quantised.keeps_quantised_layers(config)
@@ -64,7 +65,7 @@ def read_model(
     # weights go straight to their device, so that a GPU's host never holds them all.
     first_storage, first_device = (Storage(torch.float32), "cpu") if merges else (storage, device)
     options = quantised.reading_options(base, config)
-    model_class = auto_class(config, bool(adapter and adapter.reads_images))
+    model_class = auto_class(config, reads_images)
     with reading(card.name, "weights"), warnings.catch_warnings(action="ignore"):
         with _reading_into(first_storage):
             model, report = model_class.from_pretrained(

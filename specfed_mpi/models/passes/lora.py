@@ -81,11 +81,12 @@ def install(updates: Updates) -> None:
     """Makes the layers add their updates whenever transformers' code calls them."""
     for layer, update in updates.items():
 
-        def hook(_: Any, arguments: Any, out: torch.Tensor, update: Update = update) -> None:
-            adapters, rows = _CURRENT.get(), out.view(-1, out.shape[-1])
+        def hook(_: Any, arguments: Any, out: torch.Tensor, update: Update = update) -> Any:
+            adapters, rows = _CURRENT.get(), out.reshape(-1, out.shape[-1]).contiguous()
             if len(adapters.indices) not in (1, len(rows)):
                 raise MixedRows("an adapted layer does not read one row for each token")
-            adapters.add(update, rows, arguments[0].flatten(0, -2))
+            adapters.add(update, rows, arguments[0].reshape(len(rows), arguments[0].shape[-1]))
+            return rows.view(out.shape)
 
         layer.register_forward_hook(hook)
 

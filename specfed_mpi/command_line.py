@@ -1,4 +1,4 @@
-"""Flags and TOML files in, Settings out."""
+"""Reads command-line flags and TOML files into Settings."""
 
 import argparse
 import difflib
@@ -79,7 +79,8 @@ def _read_config(path: str) -> dict[str, Any]:
             raise InputError(f"{path}: the key '{key}' is set twice.")
         values[name] = _listed(name, value)
     for stop in values.get("stop", []):
-        if found := re.search(r"\\[nt](?![a-z])", str(stop)):  # not a command such as \times
+        # The pattern lets a LaTeX command such as \times through.
+        if found := re.search(r"\\[nt](?![a-z])", str(stop)):
             raise InputError(
                 f"{path}: the stop string '{stop}' holds a backslash. For the character that "
                 f"{found[0]} stands for, use double quotes. For a backslash, use the --stop flag."
@@ -92,7 +93,7 @@ def _listed(name: str, value: Any) -> Any:
 
 
 def overridden(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`given` over its own `config` file, over `values`."""
+    """Overrides `values` with the `config` file that `given` names, and then with `given`."""
     given = dict(given)
     for name in given.keys() - {"config", *Settings.model_fields}:
         raise InputError(f"'{name}' is not a setting. {_suggestion(name, Settings.model_fields)}")
@@ -115,7 +116,7 @@ def settings_from(values: dict[str, Any]) -> Settings:
 
 
 def _unescaped(text: str) -> str:
-    """A shell has no easy way to type a newline or a tab, as TOML and Python have."""
+    """Expands backslash escapes, since a shell has no easy way to type a newline or a tab."""
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
 
 

@@ -1,4 +1,4 @@
-"""The ways a command ends early, each with its exit code."""
+"""Defines the errors that end a command early, each with its exit code."""
 
 import sys
 import textwrap
@@ -8,7 +8,7 @@ _LONGEST_CAUSE_CHARACTERS = 800
 
 
 class JobEnd(RuntimeError):
-    """Shown to the user as a plain message, with no traceback."""
+    """The user sees this error as a plain message, with no traceback."""
 
     exit_code = 1
 
@@ -39,7 +39,7 @@ def ending(exit_code: int, message: str) -> JobEnd:
 
 
 def cause_of(error: BaseException) -> str:
-    """A library's error on one line, with the errors that led to it."""
+    """Describes a library's error on one line, with the errors that led to it."""
     text = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE_CHARACTERS)
     earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return f"{text} ({cause_of(earlier)})" if earlier and str(earlier) not in str(error) else text
@@ -51,7 +51,7 @@ def printable(text: str) -> str:
 
 
 def exit_code_of(command: Callable[[], None]) -> int:
-    """The error boundary of the commands that run without MPI."""
+    """Runs a command that needs no MPI, prints any expected error, and returns the exit code."""
     try:
         command()
     except (JobEnd, OSError) as error:

@@ -1,4 +1,4 @@
-"""Every setting, defined once: for the flags, TOML files, validation and the run's record."""
+"""Defines every setting once, for the flags, TOML files, validation and the run's record."""
 
 import json
 import re
@@ -26,30 +26,31 @@ DEFAULT_PASSAGE_TEMPLATE = "{passage}\n\nQuestion: {question}"
 PAPER_GAMMA = 4
 PAPER_K = 320
 MAX_GAMMA = 64
-AUTO_GAMMA = 24  # the longest draft under --gamma auto
+AUTO_GAMMA = 24  # No draft is longer than this under --gamma auto.
 MAX_LOGPROBS = 256
-MOST_ROUNDS = 4  # in flight at once
+MOST_ROUNDS = 4  # At most this many rounds are in flight at once.
 
-# Settings that cannot change a token, so a resumed run or another shard may differ in them.
+# These settings cannot change a token, so a resumed run or another shard may differ in them.
 SPEED_SETTINGS = {
     "batch_size", "cache_tokens", "device", "gpu_mode", "threads", "timeout", "allow_pickle",
     "with_members",
 }  # fmt: skip
 EXACT_SPEED_SETTINGS = {"draft", "gamma", "reach", "cap"}
-# What a row or a call may set for itself, and other spellings of that.
+# A row or a call may give these settings for itself.
 REQUEST_SETTINGS = (
     "temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "stop", "samples",
     "logprobs", "weights", "repetition_penalty", "presence_penalty", "frequency_penalty",
     "logit_bias", "tools", "chat_template_kwargs", "combine", "weighting", "router",
 )  # fmt: skip
 PER_WORKER_SETTINGS = ("template", "template_file", "system")
+# Other engines have these names for some of those settings.
 SPELLINGS = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "n": "samples",
     "top_logprobs": "logprobs",
 }
-# Parameters of transformers' own, which would never reach a template.
+# transformers takes these arguments for itself, so they would never reach a template.
 _NOT_TEMPLATE_ARGUMENTS = {
     "add_generation_prompt", "chat_template", "continue_final_message", "conversation",
     "max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict",
@@ -59,7 +60,7 @@ _NOT_TEMPLATE_ARGUMENTS = {
 
 
 def _from_json(value: Any) -> Any:
-    """A flag or a table's cell holds as text what TOML and JSON can nest."""
+    """Parses a nested value from JSON text, since a flag or a table's cell can hold only text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
@@ -323,7 +324,7 @@ class Settings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
-        """Only a setting's own words, so that a name or a path stays as it is."""
+        """Accepts a setting's fixed choices in any case. A name or a path keeps its case."""
         name = str(info.field_name)
         words = {"protocol": PROTOCOLS, "draft": ["none"], "documents": ["none"]}.get(name)
         words = words or _words(cls.model_fields[name].annotation)
@@ -462,7 +463,7 @@ class Settings(BaseModel):
             "documents",
             "router",
         ):
-            if "" in listed(getattr(self, name)):  # usually an unset shell variable
+            if "" in listed(getattr(self, name)):  # An unset shell variable is the usual cause.
                 raise InputError(f"{flag(name)} is empty.")
         if not self.dataset:
             self._refuse(["subset", "split"], "needs --dataset.")
@@ -519,7 +520,7 @@ def normalised(weights: list[float], workers: int, combine: str, name: str) -> l
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The setting's name, and its value with what is wrong."""
+    """Returns the first bad setting's name, and a text that gives its value and its fault."""
     problem = error.errors()[0]
     reason = problem["msg"].replace("Input should", "should").removeprefix("Value error, ")
     return str(problem["loc"][0]), f"{str(problem['input'])[:200]}: {reason}."

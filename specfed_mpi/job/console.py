@@ -1,4 +1,4 @@
-"""What a person sees. Only rank 0 prints."""
+"""Prints a job's messages, progress and summary. Only rank 0 prints."""
 
 import os
 import sys
@@ -19,13 +19,13 @@ _SHOWN_SAMPLES = 5
 
 
 def excerpt(text: Any, limit: int = 160) -> str:
-    """Quoted and escaped, so that no generation can steer the terminal."""
+    """Shortens, quotes and escapes a text, so that no generation can steer the terminal."""
     text = text if isinstance(text, str) else text[-1]["content"]
     return repr(text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}")
 
 
 def _reaches_a_terminal() -> bool:
-    """A rank's own stderr is a pipe, so ask where its launcher's goes."""
+    """Checks the stderr of the MPI launcher, since a rank's stderr is always a pipe."""
     with suppress(OSError, psutil.Error):
         for process in psutil.Process().parents():
             if process.name().startswith(("mpirun", "mpiexec", "prterun", "orterun")):
@@ -34,16 +34,16 @@ def _reaches_a_terminal() -> bool:
 
 
 class Console:
-    """The job's: messages on stdout, and progress on stderr."""
+    """Prints a job's messages on stdout, and its progress on stderr."""
 
-    quiet_seconds = 0.0  # before progress is first shown
+    quiet_seconds = 0.0  # Progress is first shown after this long.
 
     def __init__(self) -> None:
         self._noted: set[str] = set()
 
     @property
     def is_live(self) -> bool:
-        """Whether a line can be drawn again."""
+        """Says whether the progress line can be redrawn in place."""
         return _reaches_a_terminal()
 
     def say(self, text: str) -> None:
@@ -57,7 +57,7 @@ class Console:
         self.say(note)
 
     def note(self, text: str) -> None:
-        """Each is said once."""
+        """Prints a note, unless the same note has been printed before."""
         if text not in self._noted:
             self._noted.add(text)
             self.tell(f"Note: {text}")
@@ -76,7 +76,7 @@ class Progress:
             self._show()
 
     def _seconds_left(self, elapsed: float) -> float | None:
-        """By tokens, since a batch's samples finish together and late."""
+        """Estimates the time left from tokens, since a batch's samples finish together and late."""
         if not (finished := self.done - self._initial) or not self._tokens:
             return None
         length = min(self._tokens / finished, self._longest)
@@ -101,7 +101,7 @@ class Progress:
 
 
 def show_first_prompt(console: Console, rendered: dict[str, str], stops: list[str]) -> None:
-    """rendered: the text by model name."""
+    """`rendered` maps each model's name to the text that it reads."""
     texts, say = dict.fromkeys(rendered.values()), console.say
     for text in texts:
         readers = ", ".join(name for name, read in rendered.items() if read == text)

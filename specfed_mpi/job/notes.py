@@ -1,4 +1,4 @@
-"""What a person should hear before a run, though it stops nothing."""
+"""Finds the notes that a user should read before a run. None of them stops the run."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from specfed_mpi.intake.base import Intake
     from specfed_mpi.models.card import Card
 
-# By setting, the value at which it does nothing.
+# Each of these settings does nothing at the value given here.
 _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 def _unused_sampling(card: "Card", settings: Settings) -> str:
-    """The flags that the model's generation config suggests, and the user has not decided on."""
+    """Returns the flags that the model's generation config suggests and the user has not set."""
     return " ".join(
         f"{flag(name)} {value}"
         for name, neutral in _NEUTRAL.items()

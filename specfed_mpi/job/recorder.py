@@ -1,4 +1,4 @@
-"""Writes each step to a run's folder."""
+"""Writes each engine step's finished samples and metrics to the run's folder."""
 
 import time
 from collections.abc import Callable

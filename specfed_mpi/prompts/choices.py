@@ -51,9 +51,10 @@ def _parts(value: Any, place: str) -> tuple[Any, Any, Any]:
     """Returns the choices' texts, their labels and their marks. The last two may be None."""
     if not isinstance(value, dict):
         return value, None, None
-    if isinstance(value.get("text"), list):  # ARC's layout
+    if isinstance(value.get("text"), list):  # This is ARC's layout.
         return value["text"], value.get("label"), None
-    if isinstance(value.get("choices"), list) and _are_marks(value.get("labels")):  # TruthfulQA's
+    if isinstance(value.get("choices"), list) and _are_marks(value.get("labels")):
+        # This is TruthfulQA's layout.
         return value["choices"], None, value["labels"]
     if value and _has_choices_as_keys(value, place):
         return list(value), None, list(value.values())

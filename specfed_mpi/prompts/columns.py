@@ -26,7 +26,7 @@ def dotted(name: str) -> str:
 
 
 def look_up(value: Any, name: str) -> Any:
-    """A column by its name in any case, or by a path such as choices.0 or choices[0]."""
+    """Finds a column by its name in any case, or by a path such as choices.0 or choices[0]."""
     found = _child(value, name)
     if found is MISSING:
         name = dotted(name)

@@ -30,7 +30,7 @@ class Conversation:
 
     @property
     def question_turn(self) -> int:
-        """The number of the user's last message, or -1 if there is none."""
+        """This is the index of the user's last message, or -1 if there is none."""
         turns = (n for n, message in enumerate(self.messages) if message["role"] == "user")
         return max(turns, default=-1)
 

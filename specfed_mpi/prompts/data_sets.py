@@ -25,30 +25,31 @@ def _split_of(splits: Any, settings: Settings) -> Any:
 
 
 def _prepare_split(name: str, settings: Settings) -> Any:
-    """load_dataset would download every split, such as 4.5 million training pairs for WMT14."""
+    """Downloads one split. load_dataset would fetch all, such as WMT14's 4.5 million pairs."""
     split = settings.split or "test"
-    # A folder of its own, since other programs would take a part for the whole.
+    # The split gets a separate cache folder, or other programs would take it for the whole set.
     cache = Path(datasets.config.HF_DATASETS_CACHE, "specfed_mpi", quote(split, safe=""))
     try:
         builder = datasets.load_dataset_builder(name, settings.subset, cache_dir=str(cache))
-    except ConnectionError:  # offline, where a copy that another program prepared will do
+    except ConnectionError:  # Offline, a copy that another program has prepared will do.
         return datasets.load_dataset(name, settings.subset, split=split)
     if files := builder.config.data_files:
         # The library guesses types in text files, which turns NA into nothing and 007 into 7.
         is_plain = builder.name in ("csv", "json", "text")
         if Path(name).is_dir() and is_plain and not getattr(builder.config, "field", None):
             return list(_split_of(files, settings))
-        named = set(re.findall(r"[\w.]+", split))  # a split may be test[:10]+validation
+        named = set(re.findall(r"[\w.]+", split))  # A split may be test[:10]+validation.
         wanted = [part for part in files if part in named or split == "all"]
         builder.config.data_files = datasets.data_files.DataFilesDict(
             {part: files[part] for part in wanted} or {split: _split_of(files, settings)}
         )
-    builder.download_and_prepare(verification_mode="no_checks")  # they count the splits
+    # The library's checks would fail, as they expect every split.
+    builder.download_and_prepare(verification_mode="no_checks")
     return builder.as_dataset(split)
 
 
 def _open(name: str, settings: Settings) -> Any:
-    """A data set, or a list of the plain files that make it up."""
+    """Returns a data set, or a list of the plain files that make it up."""
     folder = Path(name)
     if not (folder / "state.json").exists() and not (folder / "dataset_dict.json").exists():
         return _prepare_split(name, settings)

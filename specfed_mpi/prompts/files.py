@@ -14,22 +14,22 @@ from typing import IO, Any, NamedTuple
 
 from specfed_mpi.errors import InputError, cause_of
 
-MAX_LINE = 16 * 2**20  # characters
-MAX_JSON = 256 * 2**20  # a .json file is parsed whole
+MAX_LINE = 16 * 2**20  # A line may have this many characters.
+MAX_JSON = 256 * 2**20  # A .json file needs a limit, as it is parsed whole.
 ARRAY_HINT = "If the file is one JSON array of prompts, name it .json or add --format json."
 _UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".arrow", ".zst", ".bz2", ".xz"}
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}")
 
 
 class TypedDecimal(str):
-    """A JSON number as it was typed: 1.50 is not 1.5 to a model."""
+    """Keeps a JSON number as it was typed, since 1.50 is not 1.5 to a model."""
 
 
 JSON = json.JSONDecoder(parse_float=TypedDecimal, parse_constant=str)
 
 
 def with_numbers(value: Any) -> Any:
-    """For values that are data, and not text."""
+    """Turns each `TypedDecimal` into a float, for values that serve as data and not as text."""
     if isinstance(value, dict):
         return {key: with_numbers(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -39,7 +39,7 @@ def with_numbers(value: Any) -> Any:
 
 class Row(NamedTuple):
     place: str
-    value: Any  # text, a list of messages, or a dict of columns
+    value: Any  # This is text, a list of messages, or a dict of columns.
 
 
 def is_blank(value: Any) -> bool:
@@ -53,8 +53,9 @@ class InputFile:
     skip_lines: int = 0
     quoting: bool = True
     stated_format: str = "auto"
-    header_names: frozenset[str] = frozenset()  # in lower case; they give a table away in a .txt
-    is_wary: bool = False  # refuses a .txt that may be something else
+    # If a .txt file's first line has one of these lower-case names, the file may be a table.
+    header_names: frozenset[str] = frozenset()
+    is_wary: bool = False  # A wary reader refuses a .txt file that may be in another format.
 
     @property
     def format(self) -> str:
@@ -111,7 +112,8 @@ class InputFile:
                         "text. If it is UTF-16, add --encoding utf-16."
                     )
                 if number > self.skip_lines:
-                    yield number, line.lstrip("\ufeff")  # files joined by cat have several marks
+                    # Files that were joined by cat can have a byte order mark on any line.
+                    yield number, line.lstrip("\ufeff")
 
     def _is_spreadsheet(self, first: str, second: str) -> bool:
         """Spreadsheets save tab-separated tables as .txt."""
@@ -194,9 +196,10 @@ class InputFile:
         return max(found, key=outside_quotes.count, default="\t" if self.format == ".tsv" else ",")
 
     def _records(self, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
-        """Each non-blank record's first line and cells."""
+        """Yields the first line's number and the cells of each record that is not blank."""
         start, header = next(((n, line) for n, line in lines if line.strip()), (0, ""))
-        if header.lower().startswith("sep=") and len(header.rstrip("\n")) == 5:  # Excel's own hint
+        # Excel may name the separator in a first line such as "sep=;".
+        if header.lower().startswith("sep=") and len(header.rstrip("\n")) == 5:
             start, delimiter, first = start + 1, header[4], []
         else:
             delimiter, first = self._delimiter(header), [header]

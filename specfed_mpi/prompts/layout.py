@@ -31,9 +31,9 @@ _MOST_COLUMN_SETS = 1024
 
 
 class _Columns(NamedTuple):
-    """What the columns of a row mean, which follows from their names."""
+    """Says what the columns of a row mean, which follows from their names."""
 
-    candidates: list[str]  # for the prompt
+    candidates: list[str]  # Any of these columns may hold the prompt.
     id: str | None
     system: str | None
     may_set: bool
@@ -121,9 +121,10 @@ class Layout:
         if not isinstance(row.value, dict):
             return []
         found = [name for name in columns.candidates if column(row, name) is not MISSING]
-        if len(found) > 1:  # a table has every column in every row
+        if len(found) > 1:  # A table has every column in every row, so some may be blank.
             found = [name for name in found if not is_blank(column(row, name))] or found[:1]
-        if len(found) != 1 and found != ["instruction", "input"]:  # the two halves of Alpaca's
+        # Alpaca's format splits a prompt into `instruction` and `input`.
+        if len(found) != 1 and found != ["instruction", "input"]:
             raise no_column(row, "name the prompt's column with --field")
         _refuse_reference(found, self._reference)
         return found
@@ -178,7 +179,8 @@ class Layout:
                 before += [{"role": role, "content": as_text(text)} for role, text in turns]
             self._read.add("history")
         turns_now = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        if before[:1] == turns_now[:1]:  # some data sets hold the system message both ways
+        # Some data sets hold the system message both as a column and as a turn.
+        if before[:1] == turns_now[:1]:
             del before[0]
         return [*before, *turns_now] if before else content
 
@@ -254,7 +256,7 @@ class Layout:
                     f"{row.place}: without references, --score takes one text for all workers."
                 )
             prompt.reference, prompt.content, prompt.is_empty = prompt.content or None, "", True
-        elif settings.score and isinstance(given, str):  # white space has a likelihood too
+        elif settings.score and isinstance(given, str):  # White space has a likelihood too.
             prompt.reference = given or None
         else:
             prompt.reference = as_reference(given)

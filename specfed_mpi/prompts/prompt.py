@@ -1,4 +1,4 @@
-"""A row once it has been read."""
+"""Defines the prompt that a row of input becomes once it has been read."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,16 +13,17 @@ _ALWAYS_STORED = ("index", "content", "reference", "id", "is_empty")
 @dataclass
 class Prompt:
     index: int
-    content: Content  # after the template; the first worker's if they differ
+    content: Content  # The template is applied. If templates differ, it is the first worker's.
     reference: Any = None
     id: Any = None
     is_empty: bool = False
     is_raw: bool = False
-    settings: dict[str, Any] = field(default_factory=dict)  # the row's own
-    request: dict[str, Any] | None = None  # what OpenAI's batch format needs for its answer
-    contents: list[Content] | None = None  # by worker, where each has its own template
+    settings: dict[str, Any] = field(default_factory=dict)  # The row sets these for itself.
+    request: dict[str, Any] | None = None  # An answer in OpenAI's batch format needs this.
+    contents: list[Content] | None = None  # Each worker has an entry if their templates differ.
     choices: list[str] | None = None
-    token_ids: list[list[int]] | None = None  # in place of content: for all, or by worker
+    # These replace the content. There is one list for all workers, or one for each.
+    token_ids: list[list[int]] | None = None
     reference_token_ids: list[int] | None = None
 
     def stored(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from specfed_mpi.prompts.files import InputFile, Row
 
 
 def _occupancy(rows: Iterable[Row]) -> bytes:
-    """A byte per line: 0 where it is blank."""
+    """Returns a byte for each line, which is 0 if the line is blank and otherwise 1."""
     return bytes(row.value is not None for row in rows)
 
 
@@ -23,7 +23,7 @@ def _value(row: Row, field: str | None) -> Any:
 
 
 def aligned_references(prompts: Iterable[Row], file: InputFile, field: str | None) -> Iterator[Any]:
-    """One reference, or None, for each prompt that is not blank."""
+    """Returns one reference, or None, for each prompt that is not blank."""
     asked, given = _occupancy(prompts).rstrip(b"\0"), _occupancy(file.all_rows())
     prompt_count, reference_count = asked.count(1), given.count(1)
     same_lines = len(given.rstrip(b"\0")) <= len(asked) <= len(given)

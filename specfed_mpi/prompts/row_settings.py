@@ -1,4 +1,4 @@
-"""Settings that a row or a call carries for itself. Each is applied, or refused by name."""
+"""Reads the settings that a row or a call carries. Each is applied, or refused by name."""
 
 import json
 import re

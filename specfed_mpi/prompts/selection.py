@@ -30,14 +30,14 @@ def _templates(settings: Settings) -> list[str]:
             text = Path(name).expanduser().read_text(settings.encoding)
         except (OSError, UnicodeError, LookupError) as error:
             raise InputError(f"--template-file {name}: {error}") from None
-        return text.removeprefix("\ufeff").removesuffix("\n")  # editors add both
+        return text.removeprefix("\ufeff").removesuffix("\n")  # Editors add both of these.
 
     files = settings.template_file
     return list(map(read, listed(files))) if files else listed(settings.template)
 
 
 class _Source:
-    """A run's rows, from wherever its settings point."""
+    """Reads a run's rows from wherever its settings point."""
 
     def __init__(self, settings: Settings, typed: list[Any] | None) -> None:
         self._settings, self._typed = settings, typed
@@ -108,7 +108,7 @@ def _shuffled(count: int, seed: int) -> "np.ndarray[tuple[int], np.dtype[np.intp
 
 
 class Selection:
-    """The prompts after --shuffle and --limit. Iterating gives this shard's."""
+    """Holds the prompts after --shuffle and --limit. Iterating yields this shard's prompts."""
 
     def __init__(
         self, settings: Settings, typed: list[Any] | None = None, first_index: int = 0
@@ -141,7 +141,8 @@ class Selection:
         self._offsets, chosen = (
             np.array(each)[order][: settings.limit].copy() for each in (offsets, counts)
         )
-        self.samples = int(chosen[self._shard :: self._shards].sum())  # of this shard
+        # This counts only the samples of this shard.
+        self.samples = int(chosen[self._shard :: self._shards].sum())
         self.has_requests &= not settings.is_scoring
         self.total, self.notes = len(self._offsets), source.layout.notes()
 
@@ -164,11 +165,11 @@ class Selection:
         return digest.hexdigest()
 
     def one_of_each_shape(self, settings: Settings) -> list[Prompt]:
-        """Prompts that differ in their roles or settings, to try before any weights load."""
+        """Picks prompts that differ in their roles or settings, to try before any weights load."""
         shapes: dict[Any, Prompt] = {}
         for prompt in self:
             if not prompt.is_empty and len(shapes) < _MAX_SHAPES:
-                shape = None  # of plain text
+                shape = None  # All prompts of plain text have the same shape.
                 if prompt.settings or prompt.is_raw or not isinstance(prompt.content, str):
                     shape = prompt.conversation(settings).shape, tuple(prompt.settings)
                 shapes.setdefault(shape, prompt)

@@ -7,15 +7,16 @@ from specfed_mpi.prompts.columns import MISSING, as_text, column
 from specfed_mpi.prompts.files import Row
 
 _BRACED = re.compile(r"(\{+)([^{}\n]+)(\}+)")
-# Words and paths, also with Python's format suffixes. JSON, {2} and {a, b} are not.
+# This matches words and paths, even with Python's format suffixes, but not JSON, {2} or {a, b}.
 _LIKE_A_COLUMN = re.compile(r"""\s*[^\W\d][\w .\-\[\]'"]*(![rsa]|:\S+)?\s*""")
 
 
 class Template:
     def __init__(self, text: str) -> None:
-        self.names: set[str] = set()  # that some row must have
-        self._optional: set[str] = set()  # columns only where rows have them, such as {2023}
-        self._parts: list[tuple[str, str | None]] = []  # text, then a name
+        self.names: set[str] = set()  # Some row must have each of these columns.
+        # A name such as {2023} means a column only if the rows have one, and is otherwise text.
+        self._optional: set[str] = set()
+        self._parts: list[tuple[str, str | None]] = []  # Each part is text, then a name to fill.
         self._was_column: dict[str, bool] = {}
         end = 0
         for match in _BRACED.finditer(text):
@@ -24,7 +25,7 @@ class Template:
             depth = min(len(opening), len(closing)) if is_word else 1
             if depth > 1 and name != name.strip():
                 raise InputError(f"The template has {match[0]}. Write {{{name.strip()}}}.")
-            dropped = -(-depth // 2)  # a doubled brace stands for one
+            dropped = -(-depth // 2)  # A doubled brace stands for one.
             before = text[end : match.start()] + opening[dropped:]
             end = match.end() - len(closing) + dropped
             if depth % 2:

@@ -1,4 +1,4 @@
-"""What compression does to one position, measured against the whole distributions."""
+"""Measures what compression does to one position, against the whole distributions."""
 
 import numpy as np
 import torch
@@ -17,7 +17,10 @@ def audit(
     q: torch.Tensor,
     cases: list[Compressor],
 ) -> dict[str, float | NDArray[np.float32]]:
-    """One position's figures, by their column names, for each case of compression."""
+    """Returns one position's figures for each compressor, under their names in metrics.h5.
+
+    `distributions` holds each worker's [V] probabilities, and `q` [V] holds the draft's.
+    """
     p = average(distributions, weights)
     epsilon, error, size = np.empty((3, len(cases), len(distributions)), np.float32)
     bias, acceptance = np.empty((2, len(cases)), np.float32)

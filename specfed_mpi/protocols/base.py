@@ -1,4 +1,4 @@
-"""The two halves that every protocol has."""
+"""Every protocol has two halves: one runs on each worker, and one on the server."""
 
 from typing import Any, Protocol
 
@@ -8,25 +8,25 @@ from specfed_mpi.transport.set_up import RaceConfig, UplinkConfig
 
 class WorkerHalf(Protocol):
     def answer(self, draws: Draws, width: int) -> list[bytes]:
-        """What to send for each position. The first ask has width 1."""
+        """Returns the bytes to send for each position. A first ask has width 1."""
 
     def guesses(self, draws: Draws) -> list[list[Guess]]:
-        """On bytes, a worker guesses how its model would go on."""
+        """Returns each position's guesses. A worker guesses only when symbols are bytes."""
 
     def pack(self, answers: list[bytes]) -> bytes: ...
 
 
 class ServerHalf(Protocol):
     def description(self) -> dict[str, Any]:
-        """For the run's record."""
+        """Returns what a run's manifest records about the protocol."""
 
     def worker_config(self) -> RaceConfig | UplinkConfig:
-        """Plain data from which each rank builds the workers' half."""
+        """Returns the plain data from which each worker builds its half."""
 
     def unpack(self, data: bytes, count: int) -> list[Any]: ...
 
     def guesses(self, draws: Draws) -> list[list[Guess]]:
-        """For each position of a model's logits, the best first."""
+        """Returns guesses for each position of a model's logits, the best first."""
 
     def decide(self, position: PositionAnswers) -> Verdict | list[Need]:
-        """The token, or what it would take to know it."""
+        """Returns the ensemble's token, or the second asks that are needed to find it."""

@@ -1,4 +1,4 @@
-"""The paper's family of protocols: how a worker's distribution becomes bytes, and comes back."""
+"""Compresses a worker's distribution into bytes and rebuilds it, for the paper's protocols."""
 
 import struct
 import sys
@@ -22,18 +22,18 @@ class Compressor(ABC):
     """
 
     def __init__(self, k: int, size: int, dtype: str) -> None:
-        self.k = k  # from --uplink-k or --audit-k
-        self.size = size  # V
+        self.k = k  # K comes from --uplink-k or --audit-k.
+        self.size = size  # This is V, the size of the vocabulary.
         self.id_type = id_type(size)
-        self.value_type = np.dtype(dtype).newbyteorder("<")  # from --uplink-dtype
+        self.value_type = np.dtype(dtype).newbyteorder("<")  # --uplink-dtype sets this.
 
     @abstractmethod
     def encode(self, distribution: torch.Tensor) -> bytes:
-        """[V] float32 on the CPU -> what the worker sends."""
+        """Turns [V] float32 probabilities on the CPU into the bytes that the worker sends."""
 
     @abstractmethod
     def rebuild(self, data: bytes) -> torch.Tensor:
-        """What the worker sent -> [V] float32 that sums to 1."""
+        """Turns the bytes that a worker sent into [V] float32 probabilities that sum to 1."""
 
 
 def average(distributions: list[torch.Tensor], weights: list[float]) -> torch.Tensor:
@@ -44,12 +44,12 @@ def average(distributions: list[torch.Tensor], weights: list[float]) -> torch.Te
 
 
 def epsilon_of(data: bytes) -> float:
-    """Every payload on the wire starts with the worker's ε."""
+    """Reads ε, the probability that the worker left unsent, from the start of its payload."""
     return float(_EPSILON.unpack_from(data)[0])
 
 
 class _TopK(Compressor):
-    """ε, then K values, then K ids. At K = V the ids are implied."""
+    """A payload holds ε, then K probabilities, then their K ids. At K = V it needs no ids."""
 
     def encode(self, distribution: torch.Tensor) -> bytes:
         values = distribution.numpy()
@@ -63,7 +63,7 @@ class _TopK(Compressor):
     def rebuild(self, data: bytes) -> torch.Tensor:
         values = np.frombuffer(data, self.value_type, self.k, _EPSILON.size)
         shares = torch.from_numpy(values.astype(np.float32))
-        shares /= shares.sum()  # undoes 16-bit rounding of the total
+        shares /= shares.sum()  # This also undoes the error that 16-bit rounding adds to the total.
         if self.k == self.size:
             return shares
         ids = np.frombuffer(data, self.id_type, self.k, _EPSILON.size + values.nbytes)
@@ -74,7 +74,7 @@ class _TopK(Compressor):
 
     @abstractmethod
     def tail_mass(self, epsilon: float) -> float:
-        """The probability that the unsent tokens share equally."""
+        """Returns the total probability of the unsent tokens, which share it equally."""
 
 
 class Renormalize(_TopK):
@@ -87,8 +87,8 @@ class Redistribute(_TopK):
         return epsilon
 
 
-class _Checked(Compressor):
-    """A user's scheme, with ε set to half its L1 error so that the paper's bounds hold for it."""
+class _UserScheme(Compressor):
+    """Wraps a user's scheme. Its ε is half its L1 error, so that the paper's bounds hold."""
 
     def __init__(self, scheme: type[Compressor], k: int, size: int, dtype: str) -> None:
         super().__init__(k, size, dtype)
@@ -130,8 +130,9 @@ class Scheme:
         module = sys.modules["specfed_mpi_scheme"] = ModuleType("specfed_mpi_scheme")
         try:
             exec(compile(self.source, path, "exec"), vars(module))
-            compressor = _Checked(getattr(module, self.name), k, size, dtype)
-            compressor.encode(torch.linspace(8, 0, size).softmax(0))  # fail before weights load
+            compressor = _UserScheme(getattr(module, self.name), k, size, dtype)
+            # A trial makes a broken scheme fail before any weights load.
+            compressor.encode(torch.linspace(8, 0, size).softmax(0))
         except Exception as error:
             raise InputError(
                 f"--protocol {self.protocol}: {type(error).__name__}: {error}"

@@ -1,4 +1,8 @@
-"""The `exact` protocol: the token is argmax p / E^T, found from each worker's few best scores."""
+"""Under `exact`, the token is argmax p / E^T, found from each worker's few best scores.
+
+Here p is the ensemble's probability, E is Exponential(1) noise that every rank can compute, and T
+is the temperature. A token's score on one worker is that worker's probability divided by E^T.
+"""
 
 import math
 from dataclasses import dataclass
@@ -30,13 +34,15 @@ from specfed_mpi.protocols.types import (
 from specfed_mpi.transport.set_up import RaceConfig
 from specfed_mpi.transport.wire import Wire
 
-ASKS = 4
-_GROWTH = 8
-_MOST_GUESSES, _GUESS_REACH = 4, 50.0  # at a position, and within this factor of the best
+ASKS = 4  # A position is asked for at most this many times.
+_GROWTH = 8  # Each ask multiplies the reach and the cap by this.
+# A position gets at most this many guesses, which score within this factor of the best.
+_MOST_GUESSES, _GUESS_REACH = 4, 50.0
 _LEAST_SCORE = np.float32(1e-30)
-_LONGEST_CPU_LIST = 256  # the kernel sorts by insertion
+_LONGEST_CPU_LIST = 256  # The CPU kernel sorts by insertion, which is slow for longer lists.
 
-Best = tuple[NDArray[np.float32], NDArray[Any], NDArray[np.int64]]  # scores, tokens, counts
+# These are scores and tokens, both [positions, entries], and [positions] counts to send.
+Best = tuple[NDArray[np.float32], NDArray[Any], NDArray[np.int64]]
 
 
 def _exponent(sampling: Sampling) -> float:
@@ -49,7 +55,7 @@ def _root(sampling: Sampling) -> float:
 
 
 def scores_of(draws: Draws, uses_triton: bool = False) -> torch.Tensor:
-    """[positions, V]"""
+    """Returns every token's score, as [positions, V]."""
     scores, exponent = probabilities(draws.logits, draws.sampling), _exponent(draws.sampling)
     if exponent == 0:
         return scores
@@ -62,7 +68,7 @@ def scores_of(draws: Draws, uses_triton: bool = False) -> torch.Tensor:
 
 
 def _lower_bounds(params: SamplingParams, answers: Answers) -> tuple[dict[int, float], float]:
-    """Each sent token's weighted sum, in rank order; and the most that unsent scores can add."""
+    """Returns the weighted sum of each token's sent scores, and the most that unsent ones add."""
     lows: dict[int, float] = {}
     root, unsent = _root(params.sampling), 0.0
     for worker, (scores, bound, _) in answers.items():
@@ -74,16 +80,13 @@ def _lower_bounds(params: SamplingParams, answers: Answers) -> tuple[dict[int, f
 
 
 def _standings(params: SamplingParams, answers: Answers) -> tuple[int, float, dict[int, float]]:
-    """The token with the best lower bound, that bound, and its rivals' upper bounds.
+    """Returns the token with the best lower bound, that bound, and its rivals' upper bounds.
 
     The rival -1 stands for all unsent tokens, so it wins ties as an unseen lower id would.
     """
     lows, unsent = _lower_bounds(params, answers)
-    best, root, rivals = (
-        max(sorted(lows), key=lows.__getitem__),
-        _root(params.sampling),
-        {-1: unsent},
-    )
+    best = max(sorted(lows), key=lows.__getitem__)
+    root, rivals = _root(params.sampling), {-1: unsent}
     for token in lows.keys() - {best}:
         rivals[token] = 0.0
         for worker, (scores, bound, _) in answers.items():
@@ -92,7 +95,7 @@ def _standings(params: SamplingParams, answers: Answers) -> tuple[int, float, di
 
 
 def leaders(params: SamplingParams, answers: Answers) -> list[Guess]:
-    """Guesses from some workers' answers, the best first."""
+    """Guesses the token from the workers that have answered so far. The best guess is first."""
     if params.sampling.is_product:
         token, lead = product.leader(params, answers)
         return [Guess(token, "worker", evidence_of("worker", lead))]
@@ -101,10 +104,10 @@ def leaders(params: SamplingParams, answers: Answers) -> list[Guess]:
 
 
 def winner(params: SamplingParams, answers: Answers) -> int | None:
-    """The ensemble's token, or None when these answers cannot prove which it is."""
+    """Returns the ensemble's token, or None when these answers cannot prove which it is."""
     lows, unsent = _lower_bounds(params, answers)
     first, second, *_ = *sorted(lows.values(), reverse=True), 0.0
-    if first > (second + unsent) * (1 + 1e-9):  # most races are not close
+    if first > (second + unsent) * (1 + 1e-9):  # Most races are not close, and end here.
         return max(lows, key=lows.__getitem__)
     best, low, rivals = _standings(params, answers)
     proven = all(low > high or (low == high and best < rival) for rival, high in rivals.items())
@@ -113,23 +116,23 @@ def winner(params: SamplingParams, answers: Answers) -> int | None:
 
 @dataclass(frozen=True)
 class Race:
-    """Both halves, as neither changes as it runs."""
+    """Serves as both the workers' half and the server's, since neither keeps any state."""
 
     wire: Wire
     reach: float
     cap: int
     ids: NDArray[np.int64]  # [V]
-    uses_triton: bool = False  # on a GPU
+    uses_triton: bool = False  # This matters only on a GPU, where Triton can hash the noise.
 
     def _best(self, draws: Draws, reach: float, cap: int) -> Best:
-        """Each row's scores within reach of its best, at most `cap`; the next one is the bound."""
+        """Finds up to `cap` scores within reach of each row's best. The next one is the bound."""
         if draws.logits.is_cpu and cap <= _LONGEST_CPU_LIST:
             p = to_host(probabilities(draws.logits, draws.sampling)).numpy()
             keys, exponent = keys_of(draws.places, Stream.RACE), float(_exponent(draws.sampling))
             return best_scores(p, draws.ids.numpy(), keys, exponent, float(reach), cap)
         scores = scores_of(draws, self.uses_triton)
         best, tokens = highest(scores, draws.ids, min(cap + 1, len(draws.ids)))
-        best = np.pad(best, ((0, 0), (0, 1)))  # the bound is 0 if all are sent
+        best = np.pad(best, ((0, 0), (0, 1)))  # The bound is 0 if every score is sent.
         counts = ((best[:, :cap] >= best[:, :1] / reach) & (best[:, :cap] > 0)).sum(-1)
         return best, tokens, counts
 
@@ -207,5 +210,5 @@ class Race:
         entries, agrees = [0] * len(position.params.weights), [-1] * len(position.params.weights)
         for worker, (scores, _, whole) in position.answers.items():
             entries[worker] = len(scores if whole is None else whole)
-            agrees[worker] = next(iter(scores)) == outcome  # its own best comes first
+            agrees[worker] = next(iter(scores)) == outcome  # A worker sends its best token first.
         return Verdict(outcome, {"entries": entries, "asks": position.asks, "agrees": agrees})

@@ -1,6 +1,7 @@
-"""Exact log-probabilities of a chosen token and of the likeliest ones, from a few entries each.
+"""Finds the exact log-probabilities of a chosen token and of the likeliest tokens.
 
-They are taken at temperature 1, before any penalty or filter.
+For a mean, each worker sends only a few entries. The values are taken at temperature 1, before
+any penalty or filter.
 """
 
 import math
@@ -16,12 +17,15 @@ from specfed_mpi.protocols.product import weighted_logs
 from specfed_mpi.protocols.sampling import highest, to_host
 from specfed_mpi.protocols.types import WHOLE, Answers, Candidates, Need, SamplingParams
 
-_SPARE = 3  # entries beyond the top that is wanted, which mostly save another ask
-_GROWTH = 4
+_SPARE = 3  # Asking for this many extra entries usually saves a second ask.
+_GROWTH = 4  # An ask that was too narrow is repeated this many times as wide.
 
 
 def look_up(logits: torch.Tensor, ids: NDArray[np.int64], needs: list[Need]) -> list[Candidates]:
-    """A worker's half: for each row of [positions, V], its top `width` and its named tokens."""
+    """Runs on a worker, and answers one need for each row of `logits` [positions, V].
+
+    An answer holds the log-probabilities of the `width` likeliest tokens and of the named ones.
+    """
     logs, widest = logits.log_softmax(-1), max(need.width for need in needs)
     rows = [row for row, need in enumerate(needs) for _ in need.tokens]
     columns = np.searchsorted(ids, [token for need in needs for token in need.tokens]).tolist()
@@ -39,7 +43,7 @@ def look_up(logits: torch.Tensor, ids: NDArray[np.int64], needs: list[Need]) -> 
 
 class Likelihoods(NamedTuple):
     logprob: float
-    workers: list[float | None]  # None for a worker of weight 0, or a probability of 0
+    workers: list[float | None]  # An entry is None if the worker's weight or probability is 0.
     top: list[tuple[int, float]]
 
 
@@ -48,7 +52,7 @@ def whole_logs(logits: torch.Tensor) -> NDArray[np.float32]:
 
 
 class Inquiry(ABC):
-    """The server's half, for one position."""
+    """Runs on the server, and asks the workers until one position's likelihoods are known."""
 
     def __init__(self, weights: tuple[float, ...], token: int, top: int) -> None:
         self._weights, self._token, self.top = weights, token, top
@@ -59,17 +63,20 @@ class Inquiry(ABC):
             self._answers[worker] = self._answers[worker].joined(answer)
 
     def is_surely_beaten(self) -> bool:
-        """Whether the answers so far show that another token is likelier."""
+        """Says whether the answers so far show that another token is likelier."""
         return False
 
     @abstractmethod
     def advance(self) -> Likelihoods | list[Need]:
-        """The result, or what it still takes."""
+        """Returns the likelihoods, or the asks that are still needed to find them."""
 
-    def _result(self, own: dict[int, float], mixed: dict[int, float]) -> Likelihoods:
-        """own: the token's, by worker. mixed: the ensemble's, by token."""
+    def _result(self, by_worker: dict[int, float], mixed: dict[int, float]) -> Likelihoods:
+        """Builds the result from log-probabilities.
+
+        `by_worker` holds each worker's for the chosen token, and `mixed` the ensemble's by token.
+        """
         ranked = sorted(mixed.items(), key=lambda pair: (-pair[1], pair[0]))[: self.top]
-        each = (own.get(worker, -math.inf) for worker in range(len(self._weights)))
+        each = (by_worker.get(worker, -math.inf) for worker in range(len(self._weights)))
         return Likelihoods(
             mixed[self._token],
             [log if log > -math.inf else None for log in each],
@@ -107,23 +114,25 @@ class MeanInquiry(Inquiry):
             return [Need(worker, self._width, (self._token,)) for worker in answers]
         if self.top:
             highs, floor = {token: self._high(token) for token in lows}, self._nth(lows.values())
-            # Named tokens cannot help once an unseen one could pass the best that they might be.
+            # If a token that nobody sent (-1) could be in the top, only a wider ask can tell.
             if is_narrow := self._high(-1) > self._nth(highs.values()):
                 self._width = max(self._width * _GROWTH, self.top + _SPARE)
             contenders = sorted(t for t, high in highs.items() if high >= floor and high > lows[t])
             needs = [
                 Need(
-                    w, self._width * is_narrow, tuple(t for t in contenders if t not in own.scores)
+                    w,
+                    self._width * is_narrow,
+                    tuple(t for t in contenders if t not in answer.scores),
                 )
-                for w, own in answers.items()
+                for w, answer in answers.items()
             ]
             if needs := [need for need in needs if need.width or need.tokens]:
                 return needs
-        return self._result({w: own.scores[self._token] for w, own in answers.items()}, lows)
+        return self._result({w: answer.scores[self._token] for w, answer in answers.items()}, lows)
 
 
 class ProductInquiry(Inquiry):
-    """A product's normaliser takes whole distributions."""
+    """Asks for whole distributions, because a product is normalised over every token."""
 
     def __init__(self, weights: tuple[float, ...], token: int, top: int, ids: NDArray[np.int64]):
         super().__init__(weights, token, top)
@@ -131,10 +140,10 @@ class ProductInquiry(Inquiry):
 
     def advance(self) -> Likelihoods | list[Need]:
         answers = self._answers
-        wholes = {w: own.whole for w, own in answers.items() if own.whole is not None}
+        wholes = {w: answer.whole for w, answer in answers.items() if answer.whole is not None}
         if not wholes:
             return [Need(worker, WHOLE) for worker in answers]
-        self._answers = {}  # they are large, and a round has many
+        self._answers = {}  # Whole distributions are large, and a round has many inquiries.
         logs = torch.from_numpy(weighted_logs(self._weights, answers)).log_softmax(-1)
         column = int(np.searchsorted(self._ids, self._token))
         columns = [column, *logs.topk(min(self.top, len(logs))).indices.tolist()]

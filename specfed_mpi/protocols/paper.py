@@ -1,4 +1,4 @@
-"""The paper's protocols: compressed distributions, and speculative sampling from their average."""
+"""The paper's protocols sample speculatively from the average of compressed distributions."""
 
 import hashlib
 from collections.abc import Callable
@@ -25,29 +25,32 @@ def _distributions(draws: Draws) -> torch.Tensor:
 
 
 def _draw(
-    masses: torch.Tensor, places: list[NoiseKey], stream: Stream, is_greedy: bool
+    masses: torch.Tensor, noise_keys: list[NoiseKey], stream: Stream, is_greedy: bool
 ) -> list[int]:
-    """A column of each row of [positions, V]; the rows need not sum to 1."""
+    """Draws a column from each row of `masses` [positions, V]. The rows need not sum to 1."""
     if not is_greedy:
-        masses = masses / exponential(places, stream, torch.arange(masses.shape[1]))
+        masses = masses / exponential(noise_keys, stream, torch.arange(masses.shape[1]))
     return masses.numpy().argmax(-1).tolist()  # type: ignore[no-any-return]
 
 
 def verify(
-    p: torch.Tensor, drafted: tuple[int, torch.Tensor] | None, place: NoiseKey, is_greedy: bool
+    p: torch.Tensor, drafted: tuple[int, torch.Tensor] | None, key: NoiseKey, is_greedy: bool
 ) -> int:
-    """A column drawn from p, which is the drafted one (drawn from q) as often as can be."""
+    """Draws a column from p [V] by speculative sampling, which keeps the draft's where it can.
+
+    `drafted` holds the drafted column, and the distribution q [V] from which it was drawn.
+    """
     if drafted and not is_greedy:
         column, q = drafted
-        if uniform(place, Stream.ACCEPT) * q[column].item() < p[column].item():
+        if uniform(key, Stream.ACCEPT) * q[column].item() < p[column].item():
             return column
         residual = (p - q).clamp_(min=0)
         p = residual if residual.any() else p
-    return _draw(p[None], [place], Stream.RESIDUAL, is_greedy)[0]
+    return _draw(p[None], [key], Stream.RESIDUAL, is_greedy)[0]
 
 
 class Uplink:
-    """The workers' half, which compresses each distribution."""
+    """Runs on each worker, and compresses its distribution at each position."""
 
     def __init__(self, config: UplinkConfig, size: int) -> None:
         scheme = Scheme(config.protocol, config.source)
@@ -75,12 +78,15 @@ def _scheme(settings: Settings) -> Scheme:
 
 
 class Speculation:
-    """The server's half. In an audit, workers send whole distributions, and it compresses them."""
+    """Runs on the server, and verifies drafts against the workers' rebuilt distributions.
+
+    In an audit, the workers send whole distributions, and the server compresses them.
+    """
 
     def __init__(
         self, settings: Settings, ids: NDArray[np.int64], misfits: Callable[[str], torch.Tensor]
     ) -> None:
-        """misfits: [V], the tokens that do not start with a text."""
+        """`misfits(text)` returns a [V] mask of the tokens that do not start with `text`."""
         self._settings, self._ids, self._misfits = settings, ids, misfits
         self._scheme, size = _scheme(settings), len(ids)
         default = size if settings.protocol == "dense" else min(PAPER_K, size)
@@ -137,9 +143,8 @@ class Speculation:
         params, guess, drafted = position.params, position.guess, None
         rebuilt = [self._compressors[worker].rebuild(data) for worker, data in payloads.items()]
         p = average(rebuilt, [params.weights[worker] for worker in payloads])
-        if (
-            params.healed and not position.place.position
-        ):  # a tail may have been spread over all ids
+        if params.healed and not position.place.position:
+            # Rebuilding may have spread probability over tokens that healing rules out.
             p.masked_fill_(self._misfits(params.healed), 0).div_(p.sum())
         if guess and guess.source == "draft" and guess.distribution is not None:
             drafted = int(np.searchsorted(self._ids, guess.token)), guess.distribution

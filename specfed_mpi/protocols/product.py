@@ -1,4 +1,4 @@
-"""`exact` for --combine product: the token is argmax Σ wᵢ·log(pᵢ / E^T).
+"""Under `exact` with --combine product, the token is argmax Σ wᵢ·log(pᵢ / E^T).
 
 Values on the wire are those logarithms. A token that any worker rules out is ruled out.
 """
@@ -22,8 +22,8 @@ from specfed_mpi.protocols.types import (
     SamplingParams,
 )
 
-_WIDEST = 3
-_MOST_ASKS = 5  # before every score is taken
+_WIDEST = 3  # No ask for a worker's best scores is wider than this.
+_MOST_ASKS = 5  # After this many asks, the server asks for every score.
 
 
 def _filtered_out(draws: Draws) -> torch.Tensor:
@@ -33,20 +33,30 @@ def _filtered_out(draws: Draws) -> torch.Tensor:
 
 
 def only_guesses(draws: Draws, worker: int) -> bool:
-    """A later worker of negative weight proves nothing by its top, which serves as a guess."""
+    """Says whether this worker's best scores serve only as guesses.
+
+    That is so if its weight is negative, and an earlier worker applies the filters.
+    """
     return draws.sampling.has_filters and draws.weights[worker] < 0 < sum(
         map(abs, draws.weights[:worker])
     )
 
 
 def plausible(draws: Draws) -> tuple[Draws, NDArray[np.float32]]:
-    """As if this worker filtered, and [positions, 1]: what that takes from each logarithm."""
+    """Applies the filters to this worker's logits, to find the tokens that are worth guessing.
+
+    The second result [positions, 1] is the logarithm of the probability that the filters keep.
+    Adding it to a filtered log-probability gives the unfiltered one.
+    """
     kept = shaped(draws, 0)
     return kept, to_host(kept.logits.logsumexp(-1, True) - draws.logits.logsumexp(-1, True)).numpy()
 
 
 def shaped(draws: Draws, worker: int) -> Draws:
-    """Only the first worker filters, at temperature 0 too, so the support is never empty."""
+    """Applies the filters if this is the first worker with a weight, even at temperature 0.
+
+    If every worker filtered, they might have no token in common.
+    """
     sampling, logits = draws.sampling, draws.logits
     if sampling.has_filters and not any(draws.weights[:worker]):
         logits = logits.masked_fill(_filtered_out(draws), -torch.inf)
@@ -54,13 +64,16 @@ def shaped(draws: Draws, worker: int) -> Draws:
 
 
 def must_send_support(draws: Draws, worker: int) -> bool:
-    """A negative weight bounds nothing, so only the filters can rule unsent tokens out."""
+    """Says whether this worker's reach must cover every token that its filters keep.
+
+    With a negative weight an unsent token has no upper bound, so only the filters can rule it out.
+    """
     is_first = not any(draws.weights[:worker])
     return is_first and draws.sampling.has_filters and min(draws.weights) < 0
 
 
 def log_scores(draws: Draws, uses_triton: bool) -> NDArray[np.float32]:
-    """[positions, V] of shaped draws"""
+    """Returns log(p / E^T) as [positions, V], for draws that `shaped` has returned."""
     logs = draws.logits.log_softmax(-1)
     if temperature := draws.sampling.temperature:
         logs -= exponential(draws.places, Stream.RACE, draws.ids, uses_triton).log_() * temperature
@@ -68,7 +81,7 @@ def log_scores(draws: Draws, uses_triton: bool) -> NDArray[np.float32]:
 
 
 def weighted_logs(weights: tuple[float, ...], answers: Answers) -> NDArray[np.float64]:
-    """[V], from whole answers."""
+    """Returns the weighted sum [V] of answers that each hold every token's logarithm."""
     rows = np.array([answer.whole for answer in answers.values()], np.float64)
     is_out = np.isneginf(rows).any(0)
     totals = np.einsum("w,wv->v", [weights[w] for w in answers], np.where(is_out, 0, rows))
@@ -76,7 +89,7 @@ def weighted_logs(weights: tuple[float, ...], answers: Answers) -> NDArray[np.fl
 
 
 def _ceiling(weights: tuple[float, ...], answers: Answers, token: int) -> float:
-    """The most that a token's total can be; -1 stands for all unsent ones."""
+    """Returns an upper bound on a token's weighted sum. The token -1 stands for all unsent ones."""
     total = 0.0
     for worker, answer in answers.items():
         value = answer.scores.get(token, answer.bound)
@@ -88,7 +101,7 @@ def _ceiling(weights: tuple[float, ...], answers: Answers, token: int) -> float:
 
 
 def leader(params: SamplingParams, answers: Answers) -> tuple[int, float]:
-    """A guess from some workers' answers, and the logarithm of its lead."""
+    """Guesses the token from the workers that have answered, and gives its lead in nats."""
     weights = tuple(map(abs, params.weights))
     sent = sorted({token for answer in answers.values() for token in answer.scores})
     totals = {token: _ceiling(weights, answers, token) for token in (*sent, -1)}
@@ -99,7 +112,7 @@ def leader(params: SamplingParams, answers: Answers) -> tuple[int, float]:
 
 
 def winner(position: PositionAnswers, ids: NDArray[np.int64]) -> int | list[Need]:
-    """The ensemble's token, or what it would take to prove which it is."""
+    """Returns the ensemble's token, or the second asks that are needed to prove which it is."""
     answers, weights = position.answers, position.params.weights
     if all(answer.whole is not None for answer in answers.values()):
         totals = weighted_logs(weights, answers)

@@ -1,4 +1,4 @@
-"""Logits to probabilities: temperature and the sampling filters."""
+"""Turns logits into probabilities, with temperature and the sampling filters."""
 
 import numpy as np
 import torch
@@ -7,11 +7,14 @@ from numpy.typing import NDArray
 from specfed_mpi.errors import BadLogits
 from specfed_mpi.protocols.types import Sampling
 
-_CANDIDATES = 2048  # tokens, which nearly always hold a nucleus
+_CANDIDATES = 2048  # This many of the likeliest tokens nearly always hold top-p's nucleus.
 
 
 def to_host(rows: torch.Tensor) -> torch.Tensor:
-    """Waits for a GPU. A bad logit makes its whole row NaN, which shows only here."""
+    """Copies rows to the CPU, and raises `BadLogits` if one of them is NaN.
+
+    One bad logit makes its whole row NaN. The check is here because a copy waits for a GPU anyway.
+    """
     rows = rows.cpu()
     if np.isnan(rows.numpy()[:, 0]).any():
         raise BadLogits("The model gave NaN or infinite logits.")
@@ -21,14 +24,14 @@ def to_host(rows: torch.Tensor) -> torch.Tensor:
 def highest(
     values: torch.Tensor, ids: torch.Tensor, count: int
 ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-    """Each row's best values and their tokens, in one copy to the host."""
+    """Returns each row's best values and tokens [positions, count], in one copy to the CPU."""
     top = values.topk(count)
     both = to_host(torch.cat([top.values, ids[top.indices].int().view(torch.float32)], 1)).numpy()
     return both[:, :count], both[:, count:].view(np.int32)
 
 
 def probabilities(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """[positions, V] float32 -> one model's share of the ensemble, before its weight."""
+    """Turns one model's float32 logits [positions, V] into the probabilities that are averaged."""
     tempered = logits
     if sampling.temperature not in (0, 1) and (sampling.on_models or sampling.has_filters):
         tempered = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
@@ -39,7 +42,7 @@ def probabilities(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
 
 
 def filtered(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """The same support as transformers' top-k, top-p and min-p warpers, in that order."""
+    """Masks the same tokens as transformers' top-k, top-p and min-p warpers, in that order."""
     if sampling.top_k and sampling.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p and sampling.top_p < 1:
@@ -53,7 +56,10 @@ def filtered(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
 
 
 def _ascending_shares(logits: torch.Tensor, mass: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """The highest logits in order, with the share of each and all below it. They cover `mass`."""
+    """Returns enough of each row's highest logits to cover `mass`, in ascending order.
+
+    The second result holds the probability of each such token together with all tokens below it.
+    """
     if logits.shape[-1] > _CANDIDATES:
         top, shares = logits.topk(_CANDIDATES), logits.softmax(-1)
         rest = shares.scatter(-1, top.indices, 0).sum(-1, keepdim=True)
@@ -64,7 +70,7 @@ def _ascending_shares(logits: torch.Tensor, mass: float) -> tuple[torch.Tensor, 
 
 
 def _outside_nucleus(logits: torch.Tensor, mass: float, sorts_all: bool) -> torch.Tensor:
-    if sorts_all:  # numpy's vectorised sort of values is many times faster than torch's on a CPU
+    if sorts_all:  # On a CPU, numpy's vectorised sort is many times faster than torch's.
         ascending = torch.from_numpy(np.sort(logits.numpy()))
         shares = ascending.softmax(-1).cumsum(-1)
     else:

@@ -1,4 +1,4 @@
-"""Plain values that the protocols, the engine and the wire share."""
+"""Defines the plain values that the protocols, the engine and the wire share."""
 
 import math
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 
 class Sampling(NamedTuple):
-    """How logits become probabilities."""
+    """These settings say how logits become probabilities."""
 
     temperature: float = 1.0
-    on_models: bool = False
+    on_models: bool = False  # The temperature applies to each model, and not to their average.
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
@@ -31,11 +31,11 @@ class Penalties(NamedTuple):
     repetition: float = 1.0
     presence: float = 0.0
     frequency: float = 0.0
-    bias: tuple[tuple[int, float], ...] = ()  # by token id
+    bias: tuple[tuple[int, float], ...] = ()  # Each pair is a token id and what its logit gains.
 
 
 class NoiseKey(NamedTuple):
-    """What a position's random draws are keyed by."""
+    """A position's random numbers depend only on these four values."""
 
     seed: int
     prompt: int
@@ -44,52 +44,53 @@ class NoiseKey(NamedTuple):
 
 
 class SamplingParams(NamedTuple):
-    """All that a request says about how its tokens are drawn. It travels with each sequence."""
+    """Says how a request's tokens are drawn. Workers receive it with each sequence."""
 
     sampling: Sampling
     weights: tuple[float, ...]
     seed: int = 0
-    prompt: int = 0  # the index that the noise is keyed by
+    prompt: int = 0  # The prompt's index is part of each noise key.
     penalties: Penalties | None = None
-    healed: str = ""  # the prompt's end, which the model is made to write again
+    healed: str = ""  # This text was cut off the prompt's end, and the model must write it again.
 
 
 class Draws(NamedTuple):
-    """Positions with one way of sampling."""
+    """Holds one model's logits at several positions that are all sampled in the same way."""
 
     sampling: Sampling
-    logits: "torch.Tensor"  # [positions, V], after penalties
-    places: list[NoiseKey]
-    ids: "torch.Tensor"  # [V]
+    logits: "torch.Tensor"  # The shape is [positions, V], and penalties are already applied.
+    places: list[NoiseKey]  # Each position has one noise key.
+    ids: "torch.Tensor"  # These [V] token ids name the columns of the logits.
     weights: tuple[float, ...] = (1.0,)
     worker: int = 0  # This worker's model gave the logits.
     named: list[tuple[int, ...]] | None = None  # The server asks for these tokens, by position.
 
 
 class Candidates(NamedTuple):
-    """Some of one worker's values at one position."""
+    """Holds the scores that one worker has sent for one position."""
 
-    scores: dict[int, float]  # by token id
-    bound: float  # no unsent value is larger
-    whole: NDArray[np.float32] | None = None  # [V]
+    scores: dict[int, float]  # The key is a token id.
+    bound: float  # No unsent score is larger than this.
+    # This holds all [V] scores, if the server asked for them.
+    whole: NDArray[np.float32] | None = None
 
     def joined(self, later: "Candidates") -> "Candidates":
         return Candidates(self.scores | later.scores, min(self.bound, later.bound), later.whole)
 
 
-Answers = dict[int, Candidates]  # by worker
-WHOLE = 2**32 - 1  # a width: every value, as an array
+Answers = dict[int, Candidates]  # The key is a worker's number.
+WHOLE = 2**32 - 1  # An ask of this width is for every score, as an array.
 
 
 class Need(NamedTuple):
-    """What the server still has to learn from one worker about a position."""
+    """Says what the server still has to ask one worker about a position."""
 
     worker: int
-    width: int  # how much of the top, in the protocol's own measure; 0 for none
-    tokens: tuple[int, ...] = ()  # named ones
+    width: int  # A greater width asks for more of the best scores, and 0 asks for none.
+    tokens: tuple[int, ...] = ()  # The server wants these tokens' scores, however low they are.
 
 
-Evidence = tuple[str, int]  # who vouches for a guess, and how strongly
+Evidence = tuple[str, int]  # Evidence names a guess's source, and says how sure that source is.
 EVIDENCE_LEVELS = 10
 
 
@@ -98,24 +99,24 @@ class Guess:
     token: int
     source: str
     evidence: Evidence
-    distribution: "torch.Tensor | None" = None  # q, under the paper's protocols
-    score: float = 0.0  # in the race
+    distribution: "torch.Tensor | None" = None  # The paper's protocols keep the draft's q [V].
+    score: float = 0.0  # This is the token's score under `exact`, where it is known.
 
 
 @dataclass(slots=True)
 class PositionAnswers:
-    """A position that every worker with a weight has answered."""
+    """Holds the answers at a position, once every worker with a weight has given one."""
 
     params: SamplingParams
     place: NoiseKey
-    answers: dict[int, Any]  # by worker
+    answers: dict[int, Any]  # The key is a worker's number.
     guess: Guess | None
     asks: int = 1
 
 
 class Verdict(NamedTuple):
     token: int
-    metrics: dict[str, Any]  # columns for its row in `positions`
+    metrics: dict[str, Any]  # These fill the token's row in the `positions` table.
 
 
 def lead_of(best: float, second: float) -> float:
@@ -128,7 +129,10 @@ def evidence_of(source: str, lead: float) -> Evidence:
 
 
 def ranked(source: str, scores: list[tuple[int, float]], runner_up: float) -> list[Guess]:
-    """scores: by token, best first. The best is rated by its lead, and each rival by its lag."""
+    """Turns (token, score) pairs, the best first, into guesses.
+
+    The best guess is rated by its lead over `runner_up`, and each other by its lag behind the best.
+    """
     (token, best), *others = scores
     return [Guess(token, source, evidence_of(source, lead_of(best, runner_up)), None, best)] + [
         Guess(rival, source, evidence_of(f"{source}'s rival", lead_of(best, score)))

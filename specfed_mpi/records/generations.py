@@ -1,4 +1,4 @@
-"""generations.jsonl: a durable line per finished sample."""
+"""Reads and writes generations.jsonl, which gets one durable line for each finished sample."""
 
 import json
 import os
@@ -15,12 +15,12 @@ from specfed_mpi.errors import InputError
 from specfed_mpi.records.atomic import replacing, sync_folder
 
 FILE_NAME = "generations.jsonl"
-# Legal inside a JSON string, but str.splitlines and some editors break lines at them.
+# JSON allows these characters in a string, but str.splitlines and some editors break lines at them.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def _scan(folder: Path) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    """Each line's start, end and row. A last line without its newline is still being written."""
+    """Yields each line's start, end and row. A last line with no newline is unfinished."""
     path, offset = folder / FILE_NAME, 0
     if not path.exists():
         return
@@ -44,7 +44,8 @@ def read_generations(folder: Path) -> Iterator[dict[str, Any]]:
 
 class GenerationLog:
     def __init__(self, folder: Path) -> None:
-        self.earlier: set[tuple[int, int]] = set()  # (index, sample) from other attempts
+        # Earlier attempts finished these (index, sample) pairs.
+        self.earlier: set[tuple[int, int]] = set()
         self._path, self._size = folder / FILE_NAME, 0
         for _, end, row in _scan(folder):
             self.earlier.add((row["index"], row["sample"]))
@@ -65,17 +66,18 @@ class GenerationLog:
 
 def write_in_order(sources: list[Path], target: Path) -> None:
     """Copies the sources' lines to the target folder in input order, holding only their offsets."""
-    places = array("q")
+    offsets = array("q")
     with replacing(target / FILE_NAME) as out, tempfile.TemporaryFile(dir=target) as joined:
-        for folder in sources:  # joined first, since there can be more than may be open at once
-            places.extend(
+        # The files are joined first, since there can be more of them than may be open at once.
+        for folder in sources:
+            offsets.extend(
                 number
                 for start, _, row in _scan(folder)
                 for number in (row["index"], row["sample"], joined.tell() + start)
             )
             with (folder / FILE_NAME).open("rb") as file:
                 shutil.copyfileobj(file, joined)
-        table = np.frombuffer(places, np.int64).reshape(-1, 3)
+        table = np.frombuffer(offsets, np.int64).reshape(-1, 3)
         for start in table[np.lexsort((table[:, 1], table[:, 0])), 2]:
             joined.seek(start)
             out.write(joined.readline())

@@ -1,4 +1,7 @@
-"""The HDF5 tables. A running job adds immutable parts, merged into one file at the end."""
+"""Reads and writes the HDF5 tables of metrics.
+
+A running job adds part files that never change, and merges them into one file when it ends.
+"""
 
 import io
 import json
@@ -28,7 +31,7 @@ Columns = dict[str, NDArray[Any]]
 
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
-    with path.open("rb") as raw:  # HDF5 would lock a file that it opened itself
+    with path.open("rb") as raw:  # HDF5 would lock a file that it opened itself.
         try:
             file = h5py.File(raw)
             if not {"rounds", "positions", "sequences"} <= file.keys():
@@ -46,7 +49,7 @@ def read_attributes(path: Path) -> dict[str, Any]:
 
 
 def _layout(folder: Path) -> tuple[list[Path], int]:
-    """The files that hold the run's rows, each row once, and the number of the last part."""
+    """Returns the files that together hold each row once, and the number of the last part."""
     parts = sorted(folder.glob(f"{PARTS}/*.h5"))
     whole = [folder / FILE_NAME] if (folder / FILE_NAME).exists() else []
     merged = read_attributes(whole[0]).get("last_part", 0) if whole else 0
@@ -55,14 +58,15 @@ def _layout(folder: Path) -> tuple[list[Path], int]:
 
 
 def read_blocks(folder: Path, table: str, names: list[str] | None = None) -> Iterator[Columns]:
-    """A table in pieces of bounded size, with those of `names` that the run has."""
+    """Yields a table in pieces of bounded size, with those columns of `names` that the run has."""
     for path in _layout(folder)[0]:
         with _reading(path) as file:
             stored = dict(file.get(table, {}))
-            if "epsilon" in stored and "weights" not in stored:  # format version 1 had one set
+            if "epsilon" in stored and "weights" not in stored:
+                # Format version 1 had one set of weights for the whole run.
                 weights = (read_manifest(folder) or read_attributes(path))["settings"]["weights"]
                 stored["weights"] = np.broadcast_to(np.float32(weights), stored["epsilon"].shape)
-            if "entries" in stored and "agrees" not in stored:  # nor did it record this
+            if "entries" in stored and "agrees" not in stored:  # Version 1 lacked this column.
                 stored["agrees"] = np.broadcast_to(np.int8(-1), stored["entries"].shape)
             columns = {name: stored[name] for name in names or TABLES[table] if name in stored}
             rows = max(map(len, columns.values()), default=0)
@@ -103,7 +107,7 @@ def _creating(raw: Any, attributes: dict[str, Any]) -> Iterator[Any]:
 
 
 class _DeferredErrors(io.RawIOBase):
-    """HDF5 cannot close a file after a failed write, so a full disk is reported once it has."""
+    """Holds back a write error, such as a full disk, since HDF5 cannot close a file after one."""
 
     def __init__(self, raw: Any) -> None:
         self._raw = raw
@@ -144,7 +148,10 @@ def merge_metrics(
     attributes: dict[str, Any],
     dropped: set[tuple[int, int]] | None = None,
 ) -> None:
-    """sources: each folder, and the number that its first attempt gets in the target."""
+    """Merges the sources' tables into one file in `target`, without the `dropped` samples.
+
+    Each source is a folder, with the number that its first attempt gets in the target.
+    """
     attributes = attributes | {"last_part": _layout(target)[1]}
     with replacing(target / FILE_NAME) as out:
         guarded = _DeferredErrors(out.raw)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The columns of metrics.h5. docs/run-folder.md lists the same, which a test checks."""
+"""Defines the columns of metrics.h5. A test checks that docs/run-folder.md lists the same."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ class Column(NamedTuple):
     dtype: str
     unit: str
     description: str
-    axes: tuple[str, ...] = ()  # after the row
+    axes: tuple[str, ...] = ()  # These axes follow the first, which counts rows.
 
 
 _WORKER, _CASE, _CASE_WORKER = ("worker",), ("case",), ("case", "worker")

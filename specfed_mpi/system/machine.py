@@ -1,4 +1,4 @@
-"""What a rank may use of its host: cores and memory."""
+"""Finds the cores and the memory that a rank may use on its host."""
 
 import os
 import resource
@@ -15,12 +15,13 @@ class Machine:
     host: str
     cpus: frozenset[int]
     cores: int
-    cores_granted: int | None  # by Slurm, which does not always bind a task to them
+    cores_granted: int | None  # Slurm grants these, but does not always bind the task to them.
     threads_wanted: int | None
     free_bytes: int
     limit_bytes: int | None
     used_bytes: int
-    free_addresses: int | None = None  # under ulimit -v or -d, which count untouched memory too
+    # This many bytes are left under ulimit -v or -d, which count untouched memory too.
+    free_addresses: int | None = None
 
 
 def _physical_cores(cpus: frozenset[int]) -> int:
@@ -31,7 +32,7 @@ def _physical_cores(cpus: frozenset[int]) -> int:
 
 
 def _memory_limit() -> int | None:
-    """The tightest limit of the control groups above this process, as Slurm and containers set."""
+    """Returns the tightest limit of this process's cgroups, which Slurm and containers set."""
     membership = Path("/proc/self/cgroup")
     limits = []
     for line in membership.read_text().splitlines() if membership.exists() else []:
@@ -58,7 +59,7 @@ def _count_in(variable: str) -> int | None:
 
 def this_machine() -> Machine:
     process = psutil.Process()
-    can_bind = hasattr(process, "cpu_affinity")  # macOS cannot
+    can_bind = hasattr(process, "cpu_affinity")  # macOS has no CPU affinity.
     cpus = frozenset(process.cpu_affinity() if can_bind else range(os.cpu_count() or 1))
     return Machine(
         host=socket.gethostname(),

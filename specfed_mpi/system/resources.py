@@ -1,4 +1,4 @@
-"""Shares cores and memory among the ranks. Lists here are by rank."""
+"""Shares cores and memory among the ranks. Machines and footprints are listed by rank."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -10,40 +10,43 @@ from specfed_mpi.models.passes.cache import blocks_for
 from specfed_mpi.settings import LOSSY_PROTOCOLS, Settings
 from specfed_mpi.system.machine import Machine
 
-_WORKING_BYTES = 300 * 2**20  # per model: activations and compiled kernels
-_CACHE_SHARE = 0.7  # of the memory that the weights leave
-# Recurrent states of a sequence: a runner keeps two even past its budget, and needs a few more
+_WORKING_BYTES = 300 * 2**20  # Each model needs this much for activations and compiled kernels.
+_CACHE_SHARE = 0.7  # The caches get this share of the memory that the models leave free.
+# A runner keeps two recurrent states of each sequence even past its budget. It needs a few more
 # to roll back without running rows again.
 _FORCED_STATES, _LEAST_STATES = 2, 5
-_TOY_BYTES = 2**24  # of weights
-_LARGEST_SHARE = 0.55  # of the weights of workers that split their cores
-_CHUNK_COPIES = 5  # that filters and noise make of the logits
-_DISTRIBUTION_BYTES = 2**29  # on the server, under the paper's protocols
-_CPU_PIECE, _GPU_PIECE = 512, 1024  # These many rows keep a device's arithmetic busy.
-_THREAD_ADDRESSES = 2**27  # stacks and allocator arenas, in torch's pool and in numba's
+_TOY_BYTES = 2**24  # A model with fewer bytes of weights than this counts as a toy.
+_LARGEST_SHARE = 0.55  # Workers split their cores only if none has more of their total size.
+_CHUNK_COPIES = 5  # Filters and noise make up to this many copies of a chunk of logits.
+_DISTRIBUTION_BYTES = 2**29  # The server may hold this much under the paper's protocols.
+_CPU_PIECE, _GPU_PIECE = 512, 1024  # This many rows keep a device's arithmetic busy.
+# Each thread maps this much for stacks and allocator arenas, in torch's pool and numba's.
+_THREAD_ADDRESSES = 2**27
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """Says how much memory a rank's model takes, and on which device."""
+
     revision: str
     arithmetic: str
     weight_bytes: int
-    gpu: str | None  # its unique id
+    gpu: str | None  # This is the GPU's unique id, or None on a CPU.
     gpu_free_bytes: int
-    mapped_bytes: int = 0  # of address space that the files take while they are read
-    staged_bytes: int = 0  # of the host's memory, that it takes only while the weights are read
-    # Known once it is loaded.
-    token_bytes: int = 0  # of cache
-    state_bytes: int = 0  # of one state of all recurrent layers
+    mapped_bytes: int = 0  # The files take this much address space while they are read.
+    staged_bytes: int = 0  # Loading takes this much of the host's memory, and then frees it.
+    # The fields below are known only once the model is loaded.
+    token_bytes: int = 0  # One token takes this much of the cache.
+    state_bytes: int = 0  # One state of all the recurrent layers takes this much.
     notes: tuple[str, ...] = ()
 
 
 class LogitLimits(NamedTuple):
-    """Bytes of one model's logits."""
+    """Limits the bytes of logits that one model has in memory."""
 
-    held: int  # for later questions
-    one_pass: int
-    chunk: int  # that a protocol works on at once
+    held: int  # A worker may keep this much for second asks.
+    one_pass: int  # One forward pass may return this much.
+    chunk: int  # A protocol works on this much at once.
 
 
 def logit_limits(is_gpu: bool) -> LogitLimits:
@@ -57,7 +60,7 @@ class Resources:
     threads: list[int]
     blocks: int
     batch_size: int
-    states: int  # that a recurrent model may keep
+    states: int  # A recurrent model may keep this many states.
     spare_threads: int  # Rank 0 may use this many while the workers are at work.
     prompt_piece: int  # Beside running sequences, a prompt is read this many tokens at a time.
 
@@ -91,8 +94,8 @@ def _spare_threads(
     threads: list[int],
 ) -> int:
     def taken(rank: int) -> int:
-        own, other, model = machines[0], machines[rank], footprints[rank]
-        shares = own.host == other.host and own.cpus & other.cpus
+        server, other, model = machines[0], machines[rank], footprints[rank]
+        shares = server.host == other.host and server.cpus & other.cpus
         return 0 if not shares else 1 if model and model.gpu else threads[rank]
 
     busy = sum(max(taken(worker + 1) for worker in group) for group in turns)
@@ -112,7 +115,7 @@ def _logit_bytes(footprint: Footprint, round_bytes: int) -> int:
 
 
 class _Room(NamedTuple):
-    """Memory that some models' caches share."""
+    """A room is memory that the caches of some models share."""
 
     size: int
     token_bytes: int
@@ -159,15 +162,18 @@ def _rooms(
 
 
 def _most_states(room: _Room) -> int:
-    """Where there are keys and values too, they get at least half."""
+    """Counts the recurrent states that fit. Any keys and values get at least half the room."""
     return room.size // (2 if room.token_bytes else 1) // room.state_bytes
 
 
 def _side_by_side(
     group: list[int], footprints: list[Footprint | None], threads: list[int]
 ) -> list[list[int]]:
-    """Reading bytes is much Python, so workers of a like size split their cores. Sets `threads`."""
-    sizes = {worker: own.weight_bytes for worker in group if (own := footprints[worker + 1])}
+    """Lets workers of similar size run at once on shares of their cores, and updates `threads`.
+
+    When symbols are bytes, much of a worker's time goes to Python, which uses only one core.
+    """
+    sizes = {worker: model.weight_bytes for worker in group if (model := footprints[worker + 1])}
     if max(sizes.values()) > _LARGEST_SHARE * (total := sum(sizes.values())):
         return [group]
     for worker, size in sizes.items():
@@ -178,9 +184,9 @@ def _side_by_side(
 def _batch_size(settings: Settings, threads: list[int], has_gpu: bool, are_toys: bool) -> int:
     if settings.batch_size != "auto":
         return settings.batch_size
-    if are_toys:  # a round's fixed cost is all that there is to spread
+    if are_toys:  # With toy models a round's cost is nearly fixed, so large batches pay.
         return 256
-    # Enough rows for the products to be bound by arithmetic; more would only take memory.
+    # This many rows make matrix products compute-bound, so more would only take memory.
     return 128 if has_gpu else min(max(4 * max(threads), 32), 128)
 
 
@@ -195,17 +201,20 @@ def share_out(
     threads = [settings.threads or _threads(machine, machines) for machine in machines]
     turns = _turns(machines, footprints)
     are_toys = all(not f or f.weight_bytes < _TOY_BYTES for f in footprints)
-    if are_toys and not settings.threads:  # their passes are mostly Python, which needs no turns
+    if are_toys and not settings.threads:
+        # A toy model's pass is mostly Python on one core, so the workers need not take turns.
         threads = [max(count // max(map(len, turns)), 1) for count in threads]
         turns = [[worker] for group in turns for worker in group]
     elif is_python_heavy and not settings.threads:
         turns = [part for group in turns for part in _side_by_side(group, footprints, threads)]
     batch_size = _batch_size(settings, threads, any(f and f.gpu for f in footprints), are_toys)
-    sequence_bytes = (settings.longest_draft + 1) * 4 * vocabulary_size  # of a round's logits
+    # One sequence's float32 logits take this much in a round.
+    sequence_bytes = (settings.longest_draft + 1) * 4 * vocabulary_size
     if settings.is_scoring:
         sequence_bytes = context * 4 * vocabulary_size
     server_bytes = 0
-    if not settings.is_exact:  # the server holds the draft's distributions, and maybe the workers'
+    if not settings.is_exact:
+        # The server holds the draft's distributions, and the workers' too if they may be whole.
         held = sequence_bytes * (
             1 + len(settings.workers) * (settings.protocol not in LOSSY_PROTOCOLS)
         )

@@ -10,11 +10,11 @@ from specfed_mpi.errors import Abandoned, Stopped
 from specfed_mpi.transport.link import Pulse
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_WAKE = signal.SIGUSR2  # from another thread of this process, to end a blocked download
+_WAKE = signal.SIGUSR2  # Another thread of this process sends this to end a blocked download.
 
 
 class _Interruption(BaseException):
-    """Not an Exception, so that library code which catches those lets it through."""
+    """This is a BaseException, so that a library's `except Exception` lets it through."""
 
 
 class StopSignal:
@@ -33,7 +33,10 @@ class StopSignal:
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
 
     def ignore(self) -> None:
-        """For Python's shutdown, which drops handlers and so lets a second TERM kill the rank."""
+        """Ignores the stop signals from now on.
+
+        Python drops its handlers as it shuts down, so a second TERM would otherwise kill the rank.
+        """
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
@@ -50,20 +53,26 @@ class StopSignal:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For slow set-up work that is safe to drop, such as a download. Never around MPI calls."""
+        """Lets a signal interrupt slow work that is safe to drop, such as a download.
+
+        Never use this around an MPI call.
+        """
         try:
             self._interrupts = True
             self.check()
             yield
         except BaseException:
-            self.check()  # an interrupted import can surface as any error
+            self.check()  # An interrupted import can surface as any error.
             raise
         finally:
             self._interrupts = False
 
     @contextmanager
     def set_up(self, pulse: Pulse | None) -> Iterator[None]:
-        """A rank's share of a step that all take. With a pulse, one's failure ends the others'."""
+        """Wraps this rank's part of a set-up step that all ranks take.
+
+        With a pulse, a failure on one rank makes the others abandon the step.
+        """
         self._pulse, self._was_woken = pulse, False
         try:
             with self.interruptible():

@@ -1,4 +1,4 @@
-"""How many threads a rank's kernels use."""
+"""Sets how many threads a rank's kernels use."""
 
 import numba
 import torch

@@ -21,11 +21,11 @@ def _socket() -> socket.socket:
 class Bell:
     def __init__(self, all_gather: Callable[[bytes], list[bytes]]) -> None:
         self._socket, name = _socket(), b"\0specfed-" + secrets.token_hex(16).encode()
-        if sys.platform == "linux":  # whose abstract names leave no file behind
+        if sys.platform == "linux":  # Only Linux has abstract names, which leave no file behind.
             self._socket.bind(name)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
-        self.neighbours = set[int]()  # ranks that it can ring, and that ring it
+        self.neighbours = set[int]()  # This rank can ring these ranks, and they can ring it.
         self._names = all_gather(name)
         for rank, other in enumerate(self._names):
             with _socket() as probe:
@@ -34,11 +34,11 @@ class Bell:
 
     def ring(self, rank: int) -> None:
         if rank in self.neighbours:
-            with suppress(OSError):  # it has many unheard rings, or has ended
+            with suppress(OSError):  # The rank has many unheard rings already, or has ended.
                 self._socket.sendto(b"\0", self._names[rank])
 
     def wait(self, seconds: float) -> bool:
-        """Whether it rang."""
+        """Waits up to `seconds` for a ring, and says whether one came."""
         if has_rung := bool(self._selector.select(seconds)):
             with suppress(BlockingIOError):
                 while self._socket.recv(1):

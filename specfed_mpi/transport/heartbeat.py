@@ -1,8 +1,8 @@
 """Notices a rank that has stopped answering.
 
 Rank 0 watches every worker, and rank 1 watches rank 0. A rank beats while it makes progress, or
-while it does set-up work of unknown length. A rank that waits for a message says so, and
-all of them waiting is a deadlock.
+while it does set-up work of unknown length. A rank that waits for a message says so. If
+every rank is waiting, the job is deadlocked.
 """
 
 import threading
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _BEAT, _FAREWELL, _WAITING = b"\0", b"\1", b"\2"
-_ALARM_TAG = 1  # the message is the number of the request that failed
+_ALARM_TAG = 1  # An alarm holds the number of the exchange that failed.
 
 
 class Heartbeat:
@@ -22,7 +22,7 @@ class Heartbeat:
         timeout: float,
         on_silence: Callable[[int | None], None],
     ) -> None:
-        """on_silence: is given the silent rank, or None in a deadlock."""
+        """`on_silence` is called with the silent rank, or with None in a deadlock."""
         self._is_waiting, self._stall = False, 0.0
         self.timeout, self.request_number = timeout, 0
         self.on_alarm: Callable[[], None] = lambda: None
@@ -46,6 +46,7 @@ class Heartbeat:
 
     @contextmanager
     def demanding(self) -> Iterator[None]:
+        """In this block, the rank beats only if it has called `progress` since its last beat."""
         self._patient = False
         try:
             yield
@@ -70,7 +71,7 @@ class Heartbeat:
         return self._failed_request == self.request_number
 
     def _has_message(self, **envelope: int) -> bool:
-        """A probe that finds nothing may still be what delivers the message."""
+        """Probes twice, since a probe that finds nothing may make MPI deliver a message."""
         return bool(self._comm.Iprobe(**envelope) or self._comm.Iprobe(**envelope))
 
     def _hear_alarms(self) -> None:
@@ -107,14 +108,15 @@ class Heartbeat:
                 if self._is_waiting and not woken and not self._comm.rank:
                     self._stall += interval
                 for rank in list(self._silence):
-                    # Counting our own waits, not the clock, forgives a job suspended as a whole.
+                    # Waits are counted in place of clock time, so a suspended job can resume.
                     self._silence[rank] += 0 if woken else interval
                     self._listen(rank)
                 self._hear_alarms()
             for rank, seconds in self._silence.items():
                 if seconds > self.timeout:
                     self._on_silence(rank)
-            if self._stall > 2 * self.timeout:  # later, so that a silent rank gets named
+            # A deadlock is reported later than a silent rank, so that such a rank gets named.
+            if self._stall > 2 * self.timeout:
                 self._on_silence(None)
 
     def close(self) -> None:
@@ -123,6 +125,6 @@ class Heartbeat:
             self._send(_FAREWELL)
         self._wake.set()
         self._thread.join()
-        self._hear_alarms()  # MPI wants every message received
+        self._hear_alarms()  # MPI requires that every message be received.
         for request in self._sending:
             request.Wait()

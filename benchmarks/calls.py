@@ -35,10 +35,11 @@ def threads(ensemble, lines):
         seconds = {way: seconds_of(way, rows) for way in ways}
         ratios.append(seconds[from_threads] / seconds[ensemble.generate])
         print(
-            f"  8 threads {seconds[from_threads]:.2f} s, one call {seconds[ensemble.generate]:.2f} s"
+            f"8 threads {seconds[from_threads]:.2f} s, one call {seconds[ensemble.generate]:.2f} s"
         )
     print(
-        f"8 threads over one call: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        f"8 threads over one call: {statistics.median(ratios):.2f} "
+        f"({min(ratios):.2f} to {max(ratios):.2f})"
     )
 
 
@@ -56,7 +57,8 @@ def long_prompt(ensemble, lines):
         pieces.close()
     longest = max(later - earlier for earlier, later in pairwise(times))
     print(
-        f"A prompt of 4,000 tokens took {times[-1] - times[0]:.1f} s; a stream paused {longest:.1f} s at most"
+        f"A prompt of 4,000 tokens took {times[-1] - times[0]:.1f} s; "
+        f"a stream paused {longest:.1f} s at most"
     )
 
 

@@ -6,7 +6,7 @@ import time
 import traceback
 
 from specfed_mpi.errors import InputError, JobEnd, Stopped, printable
-from specfed_mpi.system.launch import check_world, launcher_rank, prepare_environment
+from specfed_mpi.system.launch import launcher_rank, prepare_environment
 from specfed_mpi.system.signals import StopSignal
 
 
@@ -52,11 +52,9 @@ def main(arguments: list[str]) -> int:
         elif refusal:
             raise refusal
         else:
-            command = ["-m", "specfed_mpi.run", *arguments]
-            check_world(link.size, link.library, len(settings.workers), command)
             from specfed_mpi.job.job import run_job
 
-            run_job(settings, link, stop)
+            run_job(settings, link, stop, ["-m", "specfed_mpi.run", *arguments])
     except JobEnd as error:
         exit_code = error.exit_code
         if link.size > 1 or launcher_rank() == 0:

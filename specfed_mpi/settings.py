@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from specfed_mpi.errors import InputError
+from specfed_mpi.models.spec import ModelSpec
 
 DEFAULT_WORKERS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -205,7 +206,7 @@ class Settings(BaseModel):
         None, "sampling", "ensemble|models", "temper the average or each model (default: "
         "ensemble for exact; the other protocols always temper the models)",
     )  # fmt: skip
-    top_k: Annotated[int, Field(ge=0)] | None = option(
+    top_k: Annotated[int, Field(ge=0, lt=2**63)] | None = option(
         None, "sampling", "N", "keep each model's N likeliest tokens; the paper's K is --uplink-k"
     )
     top_p: Nucleus | None = option(
@@ -312,6 +313,11 @@ class Settings(BaseModel):
     def shard_of(self) -> tuple[int, int]:
         index, count = (self.shard or "0/1").split("/")
         return int(index), int(count)
+
+    def model_specs(self) -> list[ModelSpec]:
+        """Returns the draft's spec, and then each worker's."""
+        models = zip([self.draft, *self.workers], self.device, self.dtype, strict=True)
+        return [ModelSpec(*model, self.gpu_mode, self.allow_pickle) for model in models]
 
     def documents_of(self, worker: int) -> str | None:
         path = self.documents[worker] if self.documents else "none"

@@ -71,8 +71,9 @@ class Bench:
     def __init__(self, zoo, costs=None, ranks=None, **options):
         self.settings = Settings(**{"workers": zoo.workers, "draft": zoo.draft} | options)
         self.link = link = CheckingLink(ranks or len(self.settings.workers) + 1)
-        federation = Federation(link, StopSignal())
-        self.deployment = describe(self.settings, federation, model_specs(self.settings))
+        specs = model_specs(self.settings)
+        federation = Federation(link, StopSignal(), specs[1:], [])
+        self.deployment = describe(self.settings, federation, specs)
         self.engine, self.rounds, self.updates = self.deployment.load(), [], []
         link.ledger = lambda: {
             rank: sum(self.engine.scheduler.ledgers[worker].used for worker in workers)

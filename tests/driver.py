@@ -25,7 +25,7 @@ def run(arguments, link, patches=None):
         for target, replacement in (patches or {}).items():
             patched.enter_context(mock.patch(target, replacement))
         try:
-            run_job(parse_settings(build_parser("", ""), arguments), link, StopSignal())
+            run_job(parse_settings(build_parser("", ""), arguments), link, StopSignal(), arguments)
         except JobEnd as error:
             code = error.exit_code
             print(error)

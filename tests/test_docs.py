@@ -2,12 +2,13 @@
 
 import json
 import re
+import runpy
 import shlex
 
 import driver
 import pytest
+import tiny
 from mpi_jobs import ROOT, LocalRanks
-from test_report import call
 
 from specfed_mpi.transport.local import LocalLink
 from specfed_mpi.worker.host import WorkerHost
@@ -20,6 +21,7 @@ FILES = {
     "batch.jsonl": {"custom_id": "a", "url": "/v1/chat/completions", "body": REQUEST},
     "reading.jsonl": {"question": "Who?", "context": "A fox."},
 }
+EXAMPLES = [{"prompt": f"{n} + {n}?", "answer": f"{2 * n}"} for n in range(30)]
 
 
 def snippets(page, language):
@@ -43,14 +45,24 @@ def test_shell_snippets(zoo, number, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, row in FILES.items():
         (tmp_path / name).write_text(json.dumps(row))
+    (tmp_path / "examples.jsonl").write_text("\n".join(map(json.dumps, EXAMPLES)))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     snippet = snippets("docs/recipes.md", "sh")[number].replace("\\\n", "")
+    for seed, name in enumerate(dict.fromkeys(re.findall(r"adapters/\w+", snippet))):
+        tiny.save_lora(tmp_path / name, zoo.draft, seed)
     for line in re.sub(r"HuggingFaceTB/\S+", zoo.draft, snippet).splitlines():
         words = shlex.split(line)
-        if "specfed_mpi.report" in words:
-            assert call(monkeypatch, *words[3:]) == 0
+        if words[0] == "python":
+            monkeypatch.setattr("sys.argv", words[2:])
+            with pytest.raises(SystemExit, match="0"):
+                runpy.run_module(words[2], run_name="__main__")
             continue
-        short = [] if "--choices-field" in words else ["--max-new-tokens", "8"]
-        arguments = ["--workers", *zoo.workers, *words[6:], *short]
+        short = [] if {"--choices-field", "--score"} & set(words) else ["--max-new-tokens", "8"]
+        workers = zoo.workers
+        if "--documents" in words:  # The passages need a longer context.
+            workers = [tiny.save(tmp_path / "long", tiny.build(max_position_embeddings=2048))] * 2
+        arguments = ["--workers", *workers, *words[6:], *short]
         outcome = driver.run(arguments, LocalLink(int(words[2]), WorkerHost))
         assert outcome["code"] == 0 and "Not run" not in outcome["output"], outcome["output"]
 

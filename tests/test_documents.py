@@ -11,6 +11,7 @@ import pytest
 import tiny
 from mpi_jobs import Run, flags
 from msgspec import msgpack
+from tokenizers import processors
 
 from specfed_mpi.models.passes.cache import keyed_blocks
 from specfed_mpi.transport.local import LocalLink
@@ -147,6 +148,21 @@ def test_a_question_is_unsupported_unless_a_passage_makes_it_likelier(world, zoo
                 for name, prompt in zip(zoo.workers, prompts_for(question), strict=True)
             ]
             assert row.get("unsupported", False) == (max(gains) < nats or not row["sources"])
+
+
+def test_a_question_at_the_very_start_is_weighed_whole(world, site, tmp_path):
+    """Without a template or a start token, the first token of a bare prompt has no probability."""
+    tokenizer = tiny.byte_tokenizer(None)
+    tokenizer.backend_tokenizer.post_processor = processors.Sequence([])
+    model = tiny.save(tmp_path / "bare", tiny.build(), tokenizer)
+    job = {"workers": [model] * 2, "documents": [site.folders[0], "none"], "max_new_tokens": 1}
+    (row,) = world.run(**job, prompt="fox", passage_template="{passage}\\n{question}").rows
+    question, logs = tokenizer.encode("fox"), []
+    for before in (tokenizer.encode(FILES[0]["fox.txt"] + "\n"), [tokenizer.bos_token_id]):
+        rows = oracle.logits(model, before + question).log_softmax(-1)[len(before) - 1 :]
+        logs.append(sum(rows[n, token].item() for n, token in enumerate(question)))
+    shares = np.exp(logs) / np.exp(logs).sum()
+    assert row["weights"] == pytest.approx(shares, abs=0.01) and 0.01 < shares[0] < 0.99
 
 
 class Tap(LocalLink):

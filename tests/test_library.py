@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import nbformat
 import oracle
@@ -46,6 +47,27 @@ def test_importing_is_instant():
 def test_bad_settings_start_no_rank(keywords, message):
     with pytest.raises(ValueError, match=message):
         Ensemble(**keywords)
+
+
+def check_streams_and_threads(zoo, ensemble):
+    """An endless stream keeps rounds in flight while the other calls come and go."""
+    endless = ensemble.stream("a", **ENDLESS | {"samples": 1})
+    assert next(endless)
+    with ThreadPoolExecutor(5) as pool:
+        calls = [pool.submit(ensemble.generate, prompt, seed=3) for prompt in zoo.prompts]
+        refused = pool.submit(ensemble.generate, "a", logit_bias={999: 1})
+        endless.close()
+        assert [call.result()[0].token_ids for call in calls] == [
+            truth(zoo, prompt, 0, seed=3) for prompt in zoo.prompts
+        ]
+        assert "token 999" in str(refused.exception())
+    options = {"seed": 4, "max_new_tokens": 40, "stop": "the"}
+    pieces = list(ensemble.stream("Grüße", **options))
+    assert len(pieces) > 1 and "".join(pieces) == ensemble.generate("Grüße", **options)[0].text
+    with pytest.raises(RuntimeError, match="empty"):
+        list(ensemble.stream(" "))
+    with pytest.raises(ValueError, match="one prompt and one sample"):
+        list(ensemble.stream(["a", "b"]))
 
 
 def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
@@ -105,6 +127,7 @@ def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
             ensemble.generate(["c"], out="run")
         (tmp_path / "p.txt").write_text("a\n")
         assert ensemble.generate(tmp_path / "p.txt")[0].token_ids == truth(zoo, "a", 12)
+        check_streams_and_threads(zoo, ensemble)
     assert len(ranks) == 3 and wait_until(lambda: are_gone(ranks), 5)
     assert not any(map(os.path.exists, shared))
     with pytest.raises(RuntimeError, match="closed"):
@@ -162,6 +185,8 @@ with Ensemble(workers=workers, max_new_tokens=8) as ensemble:
         ensemble.generate("a", **endless)
     except KeyboardInterrupt:
         print(json.dumps(ensemble.generate("a", out=out)[0].token_ids))
+    unfinished = ensemble.stream("a", **endless | {"samples": 1})
+    next(unfinished)
 raise SystemExit(7)
 """
 

@@ -16,6 +16,7 @@ def parse(line):
         ("--weights 1 -1", "needs --combine product"),
         ("--weights 0 0", "all zero"),
         ("--weights 1 nan", "finite"),
+        ("--top-k 100000000000000000000", "less than"),
         ("--gpu-mode graphs --device cpu", "needs --device cuda"),
         ("--weights 1 2 3", "3 values for 2 workers"),
         ("--temprature 1", "Did you mean --temperature"),

@@ -160,3 +160,13 @@ def save(folder, model, tokenizer=None, dtype=torch.float32, ends=None):
     model.to(dtype).save_pretrained(folder)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def save_lora(folder, base, seed):
+    """Saves a random adapter of the model in the folder `base`."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
+    return str(folder)

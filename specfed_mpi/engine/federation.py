@@ -6,7 +6,10 @@ from typing import Any, TypeVar, get_type_hints
 
 from msgspec import msgpack
 
+from specfed_mpi.engine.placement import place
 from specfed_mpi.errors import Abandoned, Stopped, ending
+from specfed_mpi.models.spec import ModelSpec
+from specfed_mpi.system.launch import check_rank_count, check_world
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.link import ABANDONED, SIGNALLED, Link, Operation, Reply
 
@@ -16,10 +19,15 @@ Result = TypeVar("Result")
 class Federation:
     """A worker keeps its number for the whole run. Several workers may live on one rank."""
 
-    def __init__(self, link: Link, stop: StopSignal) -> None:
+    def __init__(
+        self, link: Link, stop: StopSignal, specs: list[ModelSpec], command: list[str]
+    ) -> None:
+        """`specs` has each worker's model. A wrong number of ranks is refused with `command`."""
         self.link, self.stop = link, stop
-        # Entry i lists the workers on rank i + 1.
-        self.placement = [[worker] for worker in range(link.size - 1)]
+        check_world(link.size, link.library)
+        with stop.interruptible():
+            self.placement = place(specs, link.size - 1)  # Entry i has the workers of rank i + 1.
+        check_rank_count(link.size, len(self.placement) + 1, len(specs), command)
 
     @property
     def worker_count(self) -> int:

@@ -195,8 +195,10 @@ class Scheduler:
             w: state.prompt_length - BLOCK * shared[w] for w, state in sequence.workers.items()
         }
         delays_others = any(isinstance(s, Generation) and not s.finish_reason for s in self.active)
+        # Weighing reads the prompt without its passage first, in the blocks that pieces would hold.
+        may_split = delays_others and not sequence.awaits_weights
         for worker, state in sequence.workers.items():
-            state.is_reading_prompt = delays_others and unread[worker] > 2 * capacity.prompt_piece
+            state.is_reading_prompt = may_split and unread[worker] > 2 * capacity.prompt_piece
         for model, blocks in wanted.items():
             self.ledgers[model].enter(hashes[model], blocks)
         newest = next(reversed(self.active), None)

@@ -62,7 +62,7 @@ class Driver:
         self._rows = RowMaker(deployment.unit.describe, len(settings.workers))
         self._open: set[int] = set()  # These are the ids of this driver's requests in the engine.
         self._nan_errors: dict[int, str] = {}  # These are keyed by the prompt's index.
-        self._tokens, self.total = 0, selection.samples
+        self.has_succeeded, self.total = False, selection.samples
         if examples := selection.one_of_each_shape(settings):
             first, *_ = [self._intake.render(prompt) for prompt in examples]
             show_first_prompt(console, first, examples[0].settings.get("stop", settings.stop))
@@ -143,7 +143,7 @@ class Driver:
             else:
                 report = update.only(self._open)
         tokens = report.tokens.total() if report else 0
-        self._tokens += tokens
+        self.has_succeeded |= bool(tokens)
         on_step(samples, report)
         progress.advance(len(samples), tokens)
         self.refuse_broken_model(_PROMPTS_OF_A_BROKEN_MODEL)
@@ -155,10 +155,10 @@ class Driver:
         sample = rows.scored(result) if isinstance(result, ScoreRequest) else rows.generated(result)
         if update.is_last:
             self._open.remove(update.request_id)
-        if result.has_bad_logits and not self._tokens:
+        if result.has_bad_logits and not self.has_succeeded:
             self._nan_errors[sample.row["index"]] = sample.row["error"]
         return sample
 
     def refuse_broken_model(self, least_prompts: int) -> None:
-        if not self._tokens and len(self._nan_errors) >= least_prompts:
+        if not self.has_succeeded and len(self._nan_errors) >= least_prompts:
             raise JobEnd(f"No prompt has succeeded. {next(iter(self._nan_errors.values()))}")

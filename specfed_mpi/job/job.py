@@ -24,7 +24,7 @@ from specfed_mpi.job.recorder import Recorder
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records import folder as folders
 from specfed_mpi.records import metrics
-from specfed_mpi.records.generations import GenerationLog
+from specfed_mpi.records.generations import GenerationLog, read_generations
 from specfed_mpi.records.manifest import Manifest, model_difference, read_manifest
 from specfed_mpi.records.schema import FORMAT_VERSION
 from specfed_mpi.settings import EXACT_SPEED_SETTINGS, SPEED_SETTINGS, Settings
@@ -42,14 +42,16 @@ def _library_versions() -> dict[str, str]:
     return {name: version(name) for name in _LIBRARIES}
 
 
-def run_job(settings: Settings, link: Link, stop: StopSignal) -> None:
+def run_job(settings: Settings, link: Link, stop: StopSignal, command: list[str]) -> None:
+    """`command` has Python's arguments, for a message that shows how to start the job."""
     specs = resuming.model_specs(settings, resuming.precedent_of(settings))
+    federation = Federation(link, stop, specs[1:], command)
     with stop.interruptible():
         selection = Selection(settings)
     out = Path(settings.out).expanduser() if settings.out else folders.new_folder()
-    job = Job(settings, selection, out, Console(), psutil.Process().create_time())
+    job = Job(settings, selection, out, Console(), is_whole_job=True)
     try:
-        run_alone(job.run(lambda: describe(settings, Federation(link, stop), specs)))
+        run_alone(job.run(lambda: describe(settings, federation, specs)))
     except Stopped:
         raise Stopped(
             "Stopped by a signal. Finished generations are saved. "
@@ -61,9 +63,16 @@ class Job:
     """Records a selection's samples in a folder, or goes on with the run that is there."""
 
     def __init__(
-        self, settings: Settings, selection: Selection, out: Path, console: Console, began: float
+        self,
+        settings: Settings,
+        selection: Selection,
+        out: Path,
+        console: Console,
+        is_whole_job: bool,
     ) -> None:
-        """Loading time counts from the time `began`."""
+        """`is_whole_job` is False for a library call, whose models were loaded before."""
+        began = psutil.Process().create_time() if is_whole_job else time.time()
+        self._is_whole_job = is_whole_job
         self._settings, self._selection, self._console = settings, selection, console
         self._out, self._folder, self._began = out, resuming.folder_of(settings, out), began
         self._imposed: dict[str, Any] = {}
@@ -86,6 +95,7 @@ class Job:
         """Repeats the run with all the weight on one worker."""
         weights = [float(other == worker) for other in range(len(self._settings.workers))]
         member = copy(self)
+        member._is_whole_job = False
         member._imposed = {"weights": weights, "combine": "mean"}
         member._settings = self._settings.model_copy(
             update=member._imposed | {"with_members": False}
@@ -157,6 +167,7 @@ class Job:
             if is_whole and earlier["settings"]["limit"] == settings.limit:
                 say(f"{folder} is already finished.")
                 return
+            driver.has_succeeded = any("error" not in row for row in read_generations(folder))
             say(f"Resuming: {len(log.earlier)} of {driver.total} samples are done.")
             if earlier["format_version"] < FORMAT_VERSION:
                 self._console.note("An older release began this run; the rest has today's rules.")
@@ -180,6 +191,6 @@ class Job:
                 )
                 yield from driver.run(recorder.record, log.earlier)
             summary = folders.finish(folder, manifest, [(folder, 0)])
-        if not log.earlier:
+        if self._is_whole_job:
             driver.refuse_broken_model(least_prompts=1)
         show_summary(self._console, folder, summary)

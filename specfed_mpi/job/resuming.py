@@ -1,5 +1,6 @@
 """Holds a run's later attempts, and its other shards, to what the run began with."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,20 +33,13 @@ def precedent_of(settings: Settings) -> Manifest | None:
 
 
 def model_specs(settings: Settings, precedent: Manifest | None = None) -> list[ModelSpec]:
-    """Returns each rank's model, which keeps its recorded revision and arithmetic by default."""
+    """Returns the draft's spec and each worker's, with any recorded revision and arithmetic."""
+    specs = settings.model_specs()
     records = [precedent["draft"], *precedent["workers"]] if precedent else []
-    specs = []
-    for rank, name in enumerate([settings.draft, *settings.workers]):
-        record, revision, dtype = records[rank : rank + 1], "", settings.dtype[rank]
-        if (
-            record
-            and record[0]
-            and name in (record[0]["name"], record[0]["name"].partition("@")[0])
-        ):
-            revision = record[0]["revision"]
-            dtype = record[0]["arithmetic"] if dtype == "auto" else dtype
-        options = settings.device[rank], dtype, settings.gpu_mode, settings.allow_pickle
-        specs.append(ModelSpec(name, *options, revision))
+    for number, (spec, record) in enumerate(zip(specs, records, strict=False)):
+        if record and spec.name in (record["name"], record["name"].partition("@")[0]):
+            dtype = record["arithmetic"] if spec.dtype == "auto" else spec.dtype
+            specs[number] = replace(spec, revision=record["revision"], dtype=dtype)
     return specs
 
 

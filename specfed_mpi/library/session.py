@@ -1,6 +1,5 @@
 """Rank 0 as a library's server: one deployment, and call after call."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -21,7 +20,6 @@ from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.sequences.request import DRAFT
 from specfed_mpi.settings import Settings
-from specfed_mpi.system.launch import check_world
 from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.link import Link
 from specfed_mpi.worker.host import WorkerHost, free_memory
@@ -58,22 +56,23 @@ class Session:
     ) -> None:
         """`emit` sends an event of the running call to the program."""
         self._link, self._stop, self._emit = link, stop, emit
-        self._federation = Federation(link, stop)
+        self._federation: Federation | None = None
         self._next_index = 0
         self._folders: set[Path] = set()  # Calls are writing to these.
 
     def load(self, given: dict[str, Any], is_live: bool, command: list[str]) -> None:
         """`is_live` says whether stderr can redraw a line, and `command` how ranks were started."""
-        settings = settings_from(given)
-        check_world(self._link.size, self._link.library, len(settings.workers), command)
+        specs = (settings := settings_from(given)).model_specs()
+        self._federation = Federation(self._link, self._stop, specs[1:], command)
         self._console = QuietConsole(lambda text: self._emit("note", text), is_live)
-        self._deployment = describe(settings, self._federation, resuming.model_specs(settings))
+        self._deployment = describe(settings, self._federation, specs)
         self._deployment.fetch(self._console.tell)
         self._deployment.load()
 
     def unload(self) -> None:
         vars(self).pop("_deployment", None)
-        self._federation.call(WorkerHost.unload, meanwhile=free_memory)
+        if self._federation:
+            self._federation.call(WorkerHost.unload, meanwhile=free_memory)
 
     def tokenizers(self) -> list[tuple[Any, int]]:
         """Gives each worker's tokenizer, with its context."""
@@ -92,20 +91,23 @@ class Session:
             first = earlier["first_index"]
         selection = Selection(settings, typed, first)
         end = max((prompt.index + 1 for prompt in selection), default=0) if counts_on else 0
-        with self._reserving(end):
+        with self._reserving(end, streams):
             if settings.out:
                 return (yield from self._recorded(settings, selection, Path(settings.out)))
             return (yield from self._unrecorded(settings, selection, streams))
 
     @contextmanager
-    def _reserving(self, end: int) -> Iterator[None]:
-        """Takes the indices below `end`. A call that fails gives them back, if it was the last."""
+    def _reserving(self, end: int, streams: bool) -> Iterator[None]:
+        """Takes the indices below `end`. The last call gives them back if it fails.
+
+        A stream that is closed early has shown its text, which the next call must not repeat.
+        """
         before = self._next_index
         self._next_index = taken = max(before, end)
         try:
             yield
-        except BaseException:
-            if self._next_index == taken:
+        except BaseException as error:
+            if self._next_index == taken and (isinstance(error, InputError) or not streams):
                 self._next_index = before
             raise
 
@@ -115,7 +117,7 @@ class Session:
             raise InputError(f"Another call is using {out}. Wait for it, or choose another out.")
         self._folders.add(folder)
         try:
-            job = Job(settings, selection, out, self._console, time.time())
+            job = Job(settings, selection, out, self._console, is_whole_job=False)
             yield from job.run(lambda: self._deployment)
         finally:
             self._folders.remove(folder)

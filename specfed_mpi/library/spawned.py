@@ -2,14 +2,16 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from typing import Any
 
 from specfed_mpi.command_line import settings_from
+from specfed_mpi.engine.placement import sharing_groups
 from specfed_mpi.errors import JobEnd
 from specfed_mpi.library.calls import CLOSED, Call, Caller, result_of
 from specfed_mpi.library.launcher import RankProcesses, refuse_forked_child
@@ -19,9 +21,19 @@ class _Disconnected(JobEnd):
     """The socket to rank 0 has closed."""
 
 
-def _send(sender: ThreadPoolExecutor, connection: Connection, call: Call) -> None:
-    with suppress(RuntimeError):  # An unfinished stream may be cancelled as Python exits.
-        sender.submit(connection.send, call)
+def _rank_count(given: dict[str, Any]) -> int:
+    """All the ranks are on this machine, so workers that can share a model always do."""
+    from huggingface_hub.utils import disable_progress_bars
+
+    _, *specs = settings_from(given).model_specs()
+    with disable_progress_bars():
+        return 1 + (len(sharing_groups(specs)) if len(specs) > 1 else 1)
+
+
+def _send(connection: Connection, outbox: SimpleQueue[Call | None]) -> None:
+    with suppress(OSError):  # The listener reports a socket that has closed.
+        while call := outbox.get():
+            connection.send(call)
 
 
 def _listen(connection: Connection, caller: Caller) -> None:
@@ -36,11 +48,12 @@ class SpawnedRanks:
     """Threads read and write the socket, so that Ctrl-C never cuts a message in half."""
 
     def __init__(self, given: dict[str, Any]) -> None:
-        workers = len(settings_from(given).workers)
-        self._sender, self._ranks = ThreadPoolExecutor(1), RankProcesses(workers + 1)
+        self._ranks, self._outbox = RankProcesses(_rank_count(given)), SimpleQueue[Call | None]()
         connection, self._after_death = self._ranks.connection, threading.Lock()
-        self._caller = Caller(partial(_send, self._sender, connection))
+        self._caller = Caller(self._outbox.put)
+        self._stop_sending = weakref.finalize(self, self._outbox.put, None)
         try:
+            threading.Thread(target=_send, args=(connection, self._outbox), daemon=True).start()
             threading.Thread(target=_listen, args=(connection, self._caller), daemon=True).start()
             is_live = "ipykernel" in sys.modules or sys.stderr.isatty()
             result_of(self.call("load", given, is_live, []))
@@ -59,4 +72,4 @@ class SpawnedRanks:
     def close(self) -> None:
         self._caller.end(partial(JobEnd, CLOSED))
         self._ranks.close()
-        self._sender.shutdown()
+        self._stop_sending()

@@ -101,15 +101,19 @@ def check_launcher(library: str) -> None:
         raise _mismatch("Open MPI's mpirun started this job", library)
 
 
-def check_world(size: int, library: str, workers: int, arguments: list[str]) -> None:
+def check_world(size: int, library: str) -> None:
     launched = launched_ranks()
     if size == 1 and launched > 1:
         raise _mismatch(
             f"{launched} processes were started, but each is alone in its world", library
         )
-    if size != workers + 1:
-        command = ["mpirun", "-n", str(workers + 1), "python", *arguments]
+
+
+def check_rank_count(size: int, wanted: int, workers: int, arguments: list[str]) -> None:
+    if size != wanted:
+        command = ["mpirun", "-n", str(wanted), "python", *arguments]
+        sharing = "" if wanted == workers + 1 else " (workers on one base model can share a rank)"
         raise InputError(
-            f"This job needs {workers + 1} ranks, one for the server and one for each model in "
-            f"--workers, but it has {size}. Run:\n  {shlex.join(command)}"
+            f"This job needs {wanted} ranks, one for the server and one for each model in "
+            f"--workers{sharing}, but it has {size}. Run:\n  {shlex.join(command)}"
         )

@@ -66,7 +66,7 @@ class WorkerHost:
             from specfed_mpi.models.loading import LocalModel
 
             self._model = LocalModel(*specs)
-        return [json.dumps(self._model.card.to_json())]
+        return [json.dumps(card.to_json()) for card in self._model.cards]
 
     @_set_up
     def open_documents(self, configs: list[DocumentsConfig | None]) -> None:
@@ -85,8 +85,7 @@ class WorkerHost:
     @_set_up
     def fetch(self) -> tuple[Footprint, list[str], Machine]:
         """Downloads the weights. The list has each worker's revision."""
-        footprint = self._model.fetch()
-        return footprint, [footprint.revision], this_machine()
+        return self._model.fetch(), self._model.revisions, this_machine()
 
     @_set_up
     def load(self, threads: int) -> Footprint:
@@ -102,10 +101,10 @@ class WorkerHost:
         from specfed_mpi.worker.retrieving import Retriever
 
         self._sharers = assignment.sharers
-        retrievers = [Retriever(self._model.card, *self._indexing.sources_of(0))]
-        self.responder = Responder(
-            reader_for(self._model, assignment.reader), assignment, retrievers
-        )
+        model, sources_of = self._model, self._indexing.sources_of
+        retrievers = [Retriever(card, *sources_of(n)) for n, card in enumerate(model.cards)]
+        reader = reader_for(model, assignment.reader)
+        self.responder = Responder(reader, assignment, model.adapters, retrievers)
 
     @_set_up
     def unload(self) -> None:

@@ -94,7 +94,12 @@ class Reader(ABC):
 
     def admit(self, slot: int, sequence: WorkerSequence) -> None:
         self.sequences[slot] = sequence
-        self.runner.cache.admit(slot, sequence.prompt)
+        self.runner.cache.admit(slot, sequence.prompt, sequence.adapter)
+
+    def read_prompt_piece(self, slot: int, tokens: int) -> bool:
+        """Reads so many more tokens of a long prompt. Returns whether more pieces remain."""
+        sequence = self.sequences[slot]
+        return self.runner.read_prompt_piece(slot, sequence.prompt, tokens, sequence.adapter)
 
     def commit(self, slot: int, symbols: Sequence[int]) -> None:
         self.sequences[slot].committed += tuple(symbols)

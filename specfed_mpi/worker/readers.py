@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from specfed_mpi.errors import InputError
 from specfed_mpi.models.passes.cache import BLOCK, Tokens
 from specfed_mpi.models.text.decoding import Misfits
 from specfed_mpi.models.text.spelling import Speller
@@ -33,6 +34,11 @@ def token_reader(
 def reader_for(model: "LocalModel", config: ReaderConfig) -> Reader:
     card = model.card
     if config.alphabet:
+        if other := next((one for one in model.cards if one.end_tokens != card.end_tokens), None):
+            raise InputError(
+                f"{card.name} and {other.name} have different end tokens, so on bytes each needs "
+                "a rank of its own."
+            )
         runner = model.runner(view := whole_view(card), config.blocks, config.states)
         return ByteReader(runner, Speller(card), config.alphabet, view.ids, _context(model, config))
     ids = np.delete(np.arange(config.id_limit), config.skipped_ids)

@@ -8,12 +8,13 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.protocols import likelihoods
 from specfed_mpi.protocols.base import WorkerHalf
 from specfed_mpi.protocols.exact import Race
 from specfed_mpi.protocols.noise import Stream, exponential
 from specfed_mpi.protocols.paper import Uplink
-from specfed_mpi.protocols.types import WHOLE, Draws, Need, NoiseKey, Sampling
+from specfed_mpi.protocols.types import WHOLE, Draws, Need, NoiseKey, Sampling, SamplingParams
 from specfed_mpi.transport.messages import Audience, Message, Question, Topic, WorkerReply
 from specfed_mpi.transport.set_up import Assignment, RaceConfig
 from specfed_mpi.transport.wire import Wire, encode_covers
@@ -48,8 +49,16 @@ class Responder:
     The reader has a slot for each of the server's slots and each of these workers.
     """
 
-    def __init__(self, reader: Reader, assignment: Assignment, retrievers: list[Retriever]) -> None:
-        self.reader, self._workers, self._retrievers = reader, assignment.workers, retrievers
+    def __init__(
+        self,
+        reader: Reader,
+        assignment: Assignment,
+        adapters: list[int],
+        retrievers: list[Retriever],
+    ) -> None:
+        """`adapters` and `retrievers` have an entry for each of the rank's workers."""
+        self.reader, self._workers = reader, assignment.workers
+        self._adapters, self._retrievers = adapters, retrievers
         self._wire, self._piece = Wire(assignment.reader.id_limit), assignment.reader.prompt_piece
         self._built: dict[int, BuiltPrompt] = {}  # These are keyed by the reader's slot.
         self._protocol: WorkerHalf
@@ -84,23 +93,20 @@ class Responder:
         self._tidy(common)
         for search in (*common.searches, *private.searches):
             for place in self._hosted(search.workers):
-                replies[place].found.append(
-                    (search.request_id, self._retrievers[place].search(search))
-                )
+                found = self._retrievers[place].search(search)
+                replies[place].found.append((search.request_id, found))
         self._admit(common)
         self._admit(private)
         if paths := self._commit(common):
             self._answer_paths(paths, replies)
         if common.questions:
             self._answer_questions(common.questions, replies)
-        for task in common.prompt_pieces:
-            for slot in self._slots(*task):
-                prompt = self.reader.sequences[slot].prompt
-                has_more = self.reader.runner.read_prompt_piece(slot, prompt, self._piece)
-                replies[slot % len(replies)].has_more_pieces.append(has_more)
+        for slot in (slot for task in common.prompt_pieces for slot in self._slots(*task)):
+            has_more = self.reader.read_prompt_piece(slot, self._piece)
+            replies[slot % len(replies)].has_more_pieces.append(has_more)
         if slots := [slot for task in common.weighings for slot in self._slots(*task)]:
-            found = weigh(self.reader, {slot: self._built[slot] for slot in slots})
-            for slot, likelihood in zip(slots, found, strict=True):
+            weighed = weigh(self.reader, {slot: self._built[slot] for slot in slots})
+            for slot, likelihood in zip(slots, weighed, strict=True):
                 replies[slot % len(replies)].likelihoods.append(likelihood)
         return replies
 
@@ -114,9 +120,8 @@ class Responder:
             self.reader.clear()
             self._built.clear()
         for retriever in self._retrievers:
-            for request_id in (
-                list(retriever.prompts) if message.clears_caches else message.forgotten
-            ):
+            ended = list(retriever.prompts) if message.clears_caches else message.forgotten
+            for request_id in ended:
                 retriever.prompts.pop(request_id, None)
         for server_slot, weights in message.reweighted:
             for slot, worker in zip(self._slots(None, server_slot), self._workers, strict=True):
@@ -132,13 +137,17 @@ class Responder:
         for audience, params, prompt, samples in message.admitted:
             for server_slot, sample in samples:
                 for slot in self._slots(audience, server_slot):
-                    place = slot % len(self._workers)
-                    if isinstance(prompt, int):
-                        self._built[slot] = self._retrievers[place].prompts[prompt]
-                    tokens = self._built[slot].tokens if isinstance(prompt, int) else prompt
-                    self.reader.admit(
-                        slot, WorkerSequence(params, sample, tokens, self._workers[place])
-                    )
+                    self._start(slot, params, sample, prompt)
+
+    def _start(self, slot: int, params: SamplingParams, sample: int, prompt: Tokens | int) -> None:
+        place, passage_end = slot % len(self._workers), None
+        if isinstance(prompt, int):
+            built = self._built[slot] = self._retrievers[place].prompts[prompt]
+            prompt, passage_end = built.tokens, built.with_passage.question.start
+        worker, adapter = self._workers[place], self._adapters[place]
+        self.reader.admit(slot, WorkerSequence(params, sample, prompt, worker, adapter))
+        # Later questions may find the same passage, but the rest of the prompt will differ.
+        self.reader.runner.cache.sequences[slot].lasting_tokens = passage_end
 
     def _commit(self, message: Message) -> list[Path]:
         """Adds the newly committed symbols, and returns the paths of guesses after them."""

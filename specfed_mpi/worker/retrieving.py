@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _FIELD = re.compile(r"\{(passage|source|question)\}")
 
 
-class Reading(NamedTuple):
+class MarkedPrompt(NamedTuple):
     """A prompt's tokens, with the range of those that spell its question."""
 
     tokens: Tokens
@@ -31,8 +31,8 @@ class Reading(NamedTuple):
 
 class BuiltPrompt(NamedTuple):
     tokens: Tokens  # The model generates after these.
-    with_passage: Reading
-    without_passage: Reading
+    with_passage: MarkedPrompt
+    without_passage: MarkedPrompt
 
 
 def _with_passage(conversation: Conversation, template: str, passage: "Passage") -> Conversation:
@@ -44,7 +44,19 @@ def _with_passage(conversation: Conversation, template: str, passage: "Passage")
     return replace(conversation, messages=messages)
 
 
-def _spliced(prepared: Tokens, bare: Reading, full: Reading) -> Tokens:
+def _marked(encoder: PromptEncoder, conversation: Conversation, question: str) -> MarkedPrompt:
+    tokens, span = encoder.span_of(conversation, question)
+    return MarkedPrompt(tuple(tokens), span)
+
+
+def _started(encoder: PromptEncoder, prompt: MarkedPrompt) -> MarkedPrompt:
+    """A question's first token has a probability only if some token precedes it."""
+    if prompt.question.start:
+        return prompt
+    return MarkedPrompt((*encoder.start(), *prompt.tokens), range(1, prompt.question.stop + 1))
+
+
+def _spliced(prepared: Tokens, bare: MarkedPrompt, full: MarkedPrompt) -> Tokens:
     """Gives `full` the ending that the server gave `bare`, such as a healed last token."""
     if prepared == bare.tokens:
         return full.tokens
@@ -62,22 +74,22 @@ class Retriever:
         self._encoder: tuple[tuple[object, ...], PromptEncoder] | None = None
         self.prompts: dict[int, BuiltPrompt] = {}  # These are keyed by request id.
 
-    def _read(self, prompt: SearchPrompt, conversation: Conversation) -> Reading:
+    def _encoder_for(self, prompt: SearchPrompt) -> PromptEncoder:
         if not self._encoder or self._encoder[0] != prompt[1:]:
             self._encoder = prompt[1:], PromptEncoder(self._card, *prompt[1:])
-        tokens, span = self._encoder[1].span_of(conversation, prompt.conversation.question)
-        # A text's very first token has no probability, since nothing precedes it.
-        return Reading(tuple(tokens), range(max(span.start, 1), span.stop))
+        return self._encoder[1]
 
     def search(self, search: Search) -> Found:
         prompt = json.decode(search.prompt, type=SearchPrompt)
-        conversation = prompt.conversation
+        conversation, encoder = prompt.conversation, self._encoder_for(prompt)
         passage = self._corpus.search(conversation.question) if self._corpus else None
         try:
-            full = bare = self._read(prompt, conversation)
+            full = bare = _marked(encoder, conversation, conversation.question)
             if passage:
-                full = self._read(prompt, _with_passage(conversation, self._template, passage))
-            built = BuiltPrompt(_spliced(search.tokens, bare, full), full, bare)
+                filled = _with_passage(conversation, self._template, passage)
+                full = _marked(encoder, filled, conversation.question)
+            tokens = _spliced(search.tokens, bare, full)
+            built = BuiltPrompt(tokens, _started(encoder, full), _started(encoder, bare))
         except InputError as error:
             return Found(0, passage and passage.name, str(error))
         self.prompts[search.request_id] = built

@@ -27,6 +27,7 @@ _SMALL_FILES = [
     "chat_template.*",
     "*.index.json",
 ]
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # Any one will do.
 _CONTENT = "content-"  # A local folder's revision starts with this.
 _NAMED_TEMPLATES = "additional_chat_templates/*"  # One of them may be for tools.
 # PyTorch reports a failed allocation as a RuntimeError that contains one of these.

@@ -72,6 +72,8 @@ class CachedSequence:
     branches: list[Branch] = field(default_factory=list)
     # This holds the start of the prompt that was read in pieces, until there is a first branch.
     read_ahead: Branch | None = None
+    # If it is set, this much of the prompt stays after the sequence ends, however long it is.
+    lasting_tokens: int | None = None
 
 
 class Provision(NamedTuple):
@@ -159,6 +161,8 @@ class BlockCache:
             self._publish(branch, sequence.prompt + branch.tokens, sequence.adapter)
             is_long = len(sequence.prompt) >= _LONG_PROMPT
             lasting = blocks_for(len(sequence.prompt)) if is_long else 0
+            if sequence.lasting_tokens is not None:
+                lasting = sequence.lasting_tokens // BLOCK
             # The last first, so that no block is evicted before those that follow it.
             for number, block in reversed(list(enumerate(branch.blocks))):
                 self._let_go(block, self._lasting if number < lasting else self._recent)

@@ -15,9 +15,8 @@ from transformers import AutoTokenizer, PythonBackend, TokenizersBackend
 from transformers.utils import logging as transformers_logging
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.checkpoints.files import ModelFiles
+from specfed_mpi.models.checkpoints.files import TOKENIZER_FILES, ModelFiles
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # These are attributes of every tokenizer and arguments of its constructor. None names a file.
 _OPTIONS = (
     "chat_control_tokens",
@@ -78,8 +77,8 @@ def load_tokenizer(model: str, files: ModelFiles) -> tuple[Any, tuple[str, ...]]
     A family's class in transformers takes only the vocabulary from tokenizer.json, and puts its
     own rules in place of the file's. So the class only names the special tokens and templates.
     """
-    folder = files.holder_of(*_FILES)
-    if not files.root.gguf and not any((folder / name).exists() for name in _FILES):
+    folder = files.holder_of(*TOKENIZER_FILES)
+    if not files.root.gguf and not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise InputError(f"{model} has no tokenizer. Save it there with save_pretrained.")
     options = files.root.options if folder == files.root.folder else {}
     has_file = (folder / "tokenizer.json").exists() and "gguf_file" not in options

@@ -88,7 +88,7 @@ def read_router(path: str | Path, workers: list[str]) -> Router:
         )
     if content.get("version") != _VERSION:
         raise InputError(
-            f"The router {path} has version {content.get('version')}, and this release reads "
+            f"The router {path} has version {content.get('version')!r}, and this release reads "
             f"version {_VERSION}. Fit it again, or upgrade specfed_mpi."
         )
     if damage := _damage(content):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, sparse, special
+from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from specfed_mpi.report.scored import FOLD_COUNT, Floats, ScoredTokens, relative_probabilities
@@ -19,6 +20,7 @@ from specfed_mpi.weighting import without_negligible
 STRENGTHS = (100.0, 10.0, 1.0, 0.1, 0.01, 0.001)
 _BIAS_STRENGTH = 0.01  # It only keeps a useless worker's bias finite.
 _TOLERANCE = 1e-6  # The search ends once a step gains less than this share of the loss.
+_THREAD_POOLS = ThreadpoolController()
 
 
 class Parameters(NamedTuple):
@@ -93,14 +95,16 @@ class _Training:
     def fit(self, strength: float) -> Parameters:
         """Starts from equal weights, since a worker whose weight is near 0 has no gradient."""
         start = np.zeros((1 + self._features.shape[1]) * self._worker_count)
-        result = optimize.minimize(
-            self._loss_and_gradient,
-            start,
-            args=(strength,),
-            method="L-BFGS-B",
-            jac=True,
-            options={"ftol": _TOLERANCE, "maxcor": 5},
-        )
+        # BLAS's threads gain nothing on these vectors, and spin where the cores are shared.
+        with _THREAD_POOLS.limit(limits=1):
+            result = optimize.minimize(
+                self._loss_and_gradient,
+                start,
+                args=(strength,),
+                method="L-BFGS-B",
+                jac=True,
+                options={"ftol": _TOLERANCE, "maxcor": 5},
+            )
         return self._parameters(result.x)
 
 
@@ -120,7 +124,7 @@ def fit_router(scored: ScoredTokens, workers: list[str]) -> FittedRouter:
     for split in tqdm(splits, "Cross-validating", unit="split", leave=False, delay=2):
         training = _Training(scored, features, ~np.isin(folds, split))
         by_strength = [training.fit(strength).weights(features) for strength in STRENGTHS]
-        as_used = np.apply_along_axis(without_negligible, 2, by_strength)
+        as_used = np.array([list(map(without_negligible, one.tolist())) for one in by_strength])
         weights[frozenset(split)] = as_used
         nats[frozenset(split)] = np.array(
             [np.bincount(folds, scored.nats_under(one)) for one in as_used]

@@ -7,7 +7,7 @@ from specfed_mpi.engine.describing import describe
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.rounds import RoundReport
 from specfed_mpi.engine.updates import Finished
-from specfed_mpi.intake.base import Run
+from specfed_mpi.intake.base import RunSettings
 from specfed_mpi.job.resuming import model_specs
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.sequences.request import DRAFT
@@ -91,7 +91,7 @@ class Bench:
 
     def add(self, rows, streams=False):
         """Returns the requests' ids."""
-        intake, ids = self.deployment.unit.intake(Run(self.settings, datetime.now())), []
+        intake, ids = self.deployment.unit.intake(RunSettings(self.settings, datetime.now())), []
         for request in intake.requests(Selection(self.settings, rows)):
             request.streams = streams
             ids.append(self.engine.add(request))

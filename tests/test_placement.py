@@ -10,6 +10,7 @@ from mpi_jobs import LocalRanks
 
 from specfed_mpi import Ensemble
 from specfed_mpi.library.spawned import _rank_count
+from specfed_mpi.report import load_run, worker_table
 from specfed_mpi.router import Router
 from specfed_mpi.router.features import BUCKET_COUNT, buckets_of
 from specfed_mpi.router.file import write_router
@@ -50,6 +51,7 @@ def test_sharing_a_rank_changes_no_row(world, family, options):
 def test_any_number_of_ranks_between_the_fewest_and_one_each(world, mpi_world, family):
     job = family.job | {"max_new_tokens": 6}
     run = world.run(**job, ranks=4, limit=2)
+    assert list(worker_table([load_run(run.folder)])["model"]) == family.workers
     assert placement(run) == [[0], [1], [2, 3]]
     assert mpi_world.run(**job, out=run.folder).rows == world.run(**job).rows
     assert "needs 3 ranks" in world.refusal(**job, ranks=2)

@@ -52,7 +52,7 @@ def test_prompts_that_now_read_otherwise_are_refused_with_the_upgrade_step(world
     for name in ("braces", "columns"):
         stopped = released(1, f"{name}-stopped")
         refusal = world.refusal(**JOBS[name], out=stopped.folder)
-        assert "--row-settings off" in refusal and "finish it with 0.1.0" in refusal
+        assert "--row-settings off" in refusal and "finish it with commit e2a1b15" in refusal
         assert len(stopped.rows) == 2
     assert len(world.run(**JOBS["columns"], row_settings="off", out=stopped.folder).rows) == 4
 

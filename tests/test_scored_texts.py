@@ -14,7 +14,7 @@ from runners import card_of
 from tokenizers import normalizers
 
 from specfed_mpi.engine.units import choose_unit
-from specfed_mpi.intake.base import Run
+from specfed_mpi.intake.base import RunSettings
 from specfed_mpi.models.text.spelling import Speller
 from specfed_mpi.models.text.vocabulary import Vocabulary
 from specfed_mpi.prompts.prompt import Prompt
@@ -46,7 +46,9 @@ def models(tmp_path_factory):
 def score_request(workers, prompt, on_progress=lambda: None, **options):
     settings = Settings(workers=workers, score=True, **options)
     cards = dict(enumerate(map(card_of, workers)))
-    intake = choose_unit(settings, cards).intake(Run(settings, datetime.now(), None, on_progress))
+    intake = choose_unit(settings, cards).intake(
+        RunSettings(settings, datetime.now(), None, on_progress)
+    )
     (request,) = intake.score_requests([prompt], ())
     return request
 

@@ -23,7 +23,7 @@ from typing import Any
 
 import xxhash
 
-from specfed_mpi.documents.progress import Progress
+from specfed_mpi.documents.progress import ProgressLines
 from specfed_mpi.records.atomic import replacing
 
 _SECONDS_BETWEEN_TRIES = 0.05
@@ -43,7 +43,7 @@ def _private_folder(path: Path) -> Path:
 
 
 @contextmanager
-def _locked(folder: Path, progress: Progress) -> Iterator[None]:
+def _locked(folder: Path, progress: ProgressLines) -> Iterator[None]:
     """The system releases the lock of a process that is killed."""
     with (folder / "lock").open("w") as file:
         os.fchmod(file.fileno(), 0o600)
@@ -113,7 +113,7 @@ class IndexFolder:
 
 
 class Cache:
-    def __init__(self, folder: Path, progress: Progress) -> None:
+    def __init__(self, folder: Path, progress: ProgressLines) -> None:
         self._folder, self._progress = _private_folder(folder), progress
         with _locked(folder, progress):
             if not (secret := read_record(folder / "secret")):

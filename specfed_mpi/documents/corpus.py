@@ -10,7 +10,7 @@ from specfed_mpi.documents.cache import Cache, IndexFolder, cache_folder, read_r
 from specfed_mpi.documents.faults import Faults, first_few
 from specfed_mpi.documents.listing import list_files
 from specfed_mpi.documents.passages import Passage, PassageStore
-from specfed_mpi.documents.progress import Progress
+from specfed_mpi.documents.progress import ProgressLines
 from specfed_mpi.errors import InputError, printable
 
 __all__ = ["Corpus", "Passage", "open_corpus"]
@@ -19,11 +19,11 @@ __all__ = ["Corpus", "Passage", "open_corpus"]
 INDEX_FORMAT = 1
 
 
-class Search(Protocol):
+class SearchMethod(Protocol):
     method: str  # names everything but the passages that a result depends on
 
     def build(
-        self, passages: PassageStore, earlier: Path | None, entry: Path, progress: Progress
+        self, passages: PassageStore, earlier: Path | None, entry: Path, progress: ProgressLines
     ) -> None:
         """Writes an index into `entry`. `earlier` is this method's index of older passages."""
 
@@ -36,7 +36,9 @@ class Search(Protocol):
 class Corpus:
     """The documents as they were when opened. It holds them in memory and keeps no file open."""
 
-    def __init__(self, passages: PassageStore, search: Search, cache: Cache, method: str) -> None:
+    def __init__(
+        self, passages: PassageStore, search: SearchMethod, cache: Cache, method: str
+    ) -> None:
         self._passages, self._search, self._cache, self._method = passages, search, cache, method
         self._digests = passages.digests()
         self.passage_count = len(passages)
@@ -74,7 +76,7 @@ class Corpus:
         return printable(f"The documents have changed: {'; '.join(clauses)}.")
 
 
-def _search_with(embedding_model: str | None) -> Search:
+def _search_with(embedding_model: str | None) -> SearchMethod:
     """Imports only the chosen search, because each one's libraries are slow to load."""
     if embedding_model:
         from specfed_mpi.documents.embeddings import EmbeddingSearch
@@ -86,7 +88,7 @@ def _search_with(embedding_model: str | None) -> Search:
 
 
 def _current_passages(
-    path: str, encoding: str, cache: Cache, folder: IndexFolder, progress: Progress
+    path: str, encoding: str, cache: Cache, folder: IndexFolder, progress: ProgressLines
 ) -> tuple[PassageStore, str]:
     """Returns the passages, and the name that the cache has for their content."""
     faults, known_digests = Faults(path), read_record(folder.digests_path) or {}
@@ -130,7 +132,7 @@ def open_corpus(
             f"The documents {path} contain the folder for their index, {cache_path}. Name a "
             "folder that holds only documents, or set XDG_CACHE_HOME to a folder outside them."
         )
-    progress, search = Progress(on_progress), _search_with(embedding_model)
+    progress, search = ProgressLines(on_progress), _search_with(embedding_model)
     try:
         cache = Cache(cache_path, progress)
         method = cache.sign("search", INDEX_FORMAT, encoding, search.method)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 
 from specfed_mpi.documents.passages import PassageStore
-from specfed_mpi.documents.progress import Progress
+from specfed_mpi.documents.progress import ProgressLines
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.checkpoints.files import ModelFiles, locate, reading
 
@@ -139,7 +139,7 @@ class EmbeddingSearch:
         return (torch.nn.functional.normalize(stacked) if self._is_normalised else stacked).numpy()
 
     def build(
-        self, passages: PassageStore, earlier: Path | None, entry: Path, progress: Progress
+        self, passages: PassageStore, earlier: Path | None, entry: Path, progress: ProgressLines
     ) -> None:
         """A passage that the earlier index holds keeps its vectors."""
         known: dict[str, NDArray[np.float32]] = {}

@@ -14,7 +14,7 @@ from bm25s.tokenization import Tokenized
 from scipy.sparse import csr_matrix
 
 from specfed_mpi.documents.passages import PassageStore
-from specfed_mpi.documents.progress import Progress
+from specfed_mpi.documents.progress import ProgressLines
 from specfed_mpi.documents.terms import Analyzer, stop_words_for, words_of
 
 # Words such as "what" and "the" decide only between passages that are otherwise about equal.
@@ -22,7 +22,7 @@ _STOP_WORD_WEIGHT = 0.1
 _REMEMBERED_WORDS = 2**18
 
 
-class _Index(bm25s.BM25):  # type: ignore[misc]
+class _KeywordIndex(bm25s.BM25):  # type: ignore[misc]
     nonoccurrence_array = None  # bm25s expects this of whoever builds the index.
 
     def build_index_from_ids(
@@ -57,7 +57,7 @@ class KeywordSearch:
         self._index: Any = None
 
     def build(
-        self, passages: PassageStore, earlier: Path | None, entry: Path, progress: Progress
+        self, passages: PassageStore, earlier: Path | None, entry: Path, progress: ProgressLines
     ) -> None:
         """Every score depends on the whole corpus, so an earlier index is of no use."""
         vocabulary: dict[str, int] = defaultdict(count().__next__)
@@ -74,7 +74,7 @@ class KeywordSearch:
             )
             ends.append(len(ids))
         occurrences = csr_matrix((np.ones(len(ids), np.uint16), np.asarray(ids), ends))
-        index = _Index()
+        index = _KeywordIndex()
         index.index(Tokenized(occurrences, dict(vocabulary)), show_progress=False)
         progress.report("Saving the index of {} passages", len(passages))
         index.save(entry, show_progress=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from specfed_mpi.documents.faults import Faults, Unusable
-from specfed_mpi.documents.progress import Progress
+from specfed_mpi.documents.progress import ProgressLines
 from specfed_mpi.documents.readers import reader_of
 
 _HIDDEN_PREFIXES = (".", "~$")  # Office names its lock files ~$NAME.
@@ -55,7 +55,7 @@ def _walk(root: Path, faults: Faults) -> Iterator[tuple[str, str, os.stat_result
 
 
 def list_files(
-    root: Path, known_digests: dict[str, str], faults: Faults, progress: Progress
+    root: Path, known_digests: dict[str, str], faults: Faults, progress: ProgressLines
 ) -> tuple[list[DocumentFile], dict[str, str]]:
     """Returns the files, and the `known_digests` for the next call.
 

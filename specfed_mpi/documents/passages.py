@@ -8,7 +8,7 @@ from typing import NamedTuple
 from specfed_mpi.documents.cache import read_record, write_record
 from specfed_mpi.documents.faults import Faults, Unusable
 from specfed_mpi.documents.listing import DocumentFile, digest_of
-from specfed_mpi.documents.progress import Progress
+from specfed_mpi.documents.progress import ProgressLines
 from specfed_mpi.documents.readers import read_texts
 from specfed_mpi.documents.splitting import split_passages
 
@@ -39,7 +39,7 @@ class PassageStore:
     def __getitem__(self, number: int) -> Passage:
         return Passage(*json.loads(self._lines[number]))
 
-    def texts(self, progress: Progress, template: str) -> Iterator[str]:
+    def texts(self, progress: ProgressLines, template: str) -> Iterator[str]:
         return (json.loads(line)[1] for line in progress.over(self._lines, template))
 
     def digests(self) -> dict[str, str]:
@@ -59,7 +59,7 @@ class PassageStore:
         write_record(entry / "files", self._spans)
 
     def updated(
-        self, files: list[DocumentFile], encoding: str, faults: Faults, progress: Progress
+        self, files: list[DocumentFile], encoding: str, faults: Faults, progress: ProgressLines
     ) -> "PassageStore":
         """Returns the passages of `files`. A file that cannot be used goes to `faults`."""
         store = PassageStore()

@@ -8,7 +8,7 @@ SECONDS_BETWEEN_LINES = 3.0
 Item = TypeVar("Item")
 
 
-class Progress:
+class ProgressLines:
     def __init__(self, on_progress: Callable[[str], None]) -> None:
         self._on_progress = on_progress
         self._last_line_at = time.monotonic()

@@ -8,7 +8,7 @@ from specfed_mpi.transport.messages import Found, Likelihood
 from specfed_mpi.weighting import by_likelihood
 
 # A passage supports a question if it adds at least this much to its log-probability.
-SUPPORT_NATS = 10.0
+SUPPORT_NATS = 15.0
 
 
 def note_passages(

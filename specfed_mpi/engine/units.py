@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from specfed_mpi.drafting.guesser import Symbols
 from specfed_mpi.errors import InputError
-from specfed_mpi.intake.base import Intake, Run
+from specfed_mpi.intake.base import Intake, RunSettings
 from specfed_mpi.intake.on_bytes import ByteIntake
 from specfed_mpi.intake.on_tokens import TokenIntake
 from specfed_mpi.models.card import Card
@@ -52,7 +52,7 @@ class Unit(ABC):
     def protocol(self, settings: Settings) -> ServerHalf: ...
 
     @abstractmethod
-    def intake(self, run: Run) -> Intake: ...
+    def intake(self, run: RunSettings) -> Intake: ...
 
     @abstractmethod
     def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:
@@ -106,7 +106,7 @@ class TokenUnit(Unit):
             return self._race(settings)
         return Speculation(settings, self.ids, self._misfits)
 
-    def intake(self, run: Run) -> Intake:
+    def intake(self, run: RunSettings) -> Intake:
         return TokenIntake(run, self._cards, self._vocabulary.members, self._translate)
 
     def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:
@@ -150,7 +150,7 @@ class ByteUnit(Unit):
     def protocol(self, settings: Settings) -> ServerHalf:
         return self._race(settings, _BYTE_REACH_SHARE)
 
-    def intake(self, run: Run) -> Intake:
+    def intake(self, run: RunSettings) -> Intake:
         return ByteIntake(run, self._cards, self._members, self._spellers)
 
     def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:

@@ -23,7 +23,7 @@ from specfed_mpi.transport.messages import SearchPrompt
 RowSettings = dict[str, Any]  # These are one prompt's values of `REQUEST_SETTINGS`.
 
 
-class Run(NamedTuple):
+class RunSettings(NamedTuple):
     """What all the prompts of a job or a library call share."""
 
     settings: Settings
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
 
 class Intake(ABC):
-    def __init__(self, run: Run, cards: dict[int, Card]) -> None:
+    def __init__(self, run: RunSettings, cards: dict[int, Card]) -> None:
         """`cards` has each worker's card, and the draft's."""
         self.settings, self._date, self._on_progress = run.settings, run.date, run.on_progress
         self._defaults = {name: getattr(run.settings, name) for name in REQUEST_SETTINGS}

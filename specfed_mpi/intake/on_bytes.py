@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.intake.base import Intake, RowSettings, Run
+from specfed_mpi.intake.base import Intake, RowSettings, RunSettings
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.text.spelling import Speller
 from specfed_mpi.prompts.prompt import Prompt
@@ -43,7 +43,11 @@ class _EncodedText:
 
 class ByteIntake(Intake):
     def __init__(
-        self, run: Run, cards: dict[int, Card], members: set[int], spellers: dict[int, Speller]
+        self,
+        run: RunSettings,
+        cards: dict[int, Card],
+        members: set[int],
+        spellers: dict[int, Speller],
     ) -> None:
         """`members` are the bytes that all workers have. Equal tokenizers share a speller."""
         super().__init__(run, cards)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.intake.base import Intake, RowSettings, Run
+from specfed_mpi.intake.base import Intake, RowSettings, RunSettings
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.text.decoding import Decoder
@@ -20,7 +20,7 @@ Contexts = dict[int, list[int]]  # Each worker's number gives its tokens of the 
 class TokenIntake(Intake):
     def __init__(
         self,
-        run: Run,
+        run: RunSettings,
         cards: dict[int, Card],
         members: set[int],
         translate: Callable[[int], Tokens] | None,

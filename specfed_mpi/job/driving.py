@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from specfed_mpi.errors import JobEnd
 from specfed_mpi.job.console import Console, Progress, show_first_prompt
 from specfed_mpi.job.notes import notes
-from specfed_mpi.job.rows import RowMaker, Sample
+from specfed_mpi.job.rows import RowMaker, SampleRows
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.settings import Settings
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # These import torch, which waits until the input has been ch
 
 Result = TypeVar("Result")
 Task = Generator["Engine", "list[Update]", Result]
-OnStep = Callable[[list[Sample], "RoundReport | None"], None]
+OnStep = Callable[[list[SampleRows], "RoundReport | None"], None]
 # A model is taken to be broken once it has given NaN on this many prompts, and no token at all.
 _PROMPTS_OF_A_BROKEN_MODEL = 16
 
@@ -54,11 +54,13 @@ class Driver:
         imposed: dict[str, Any] | None = None,
     ) -> None:
         """Tries each shape of prompt on the chat templates, which needs no weights."""
-        from specfed_mpi.intake.base import Run
+        from specfed_mpi.intake.base import RunSettings
 
         self._settings, self._deployment = settings, deployment
         self._selection, self._console = selection, console
-        self._intake = deployment.unit.intake(Run(settings, date, imposed, self._keep_alive))
+        self._intake = deployment.unit.intake(
+            RunSettings(settings, date, imposed, self._keep_alive)
+        )
         self._rows = RowMaker(deployment.unit.describe, len(settings.workers))
         self._open: set[int] = set()  # These are the ids of this driver's requests in the engine.
         self._nan_errors: dict[int, str] = {}  # These are keyed by the prompt's index.
@@ -148,7 +150,7 @@ class Driver:
         progress.advance(len(samples), tokens)
         self.refuse_broken_model(_PROMPTS_OF_A_BROKEN_MODEL)
 
-    def _sample(self, update: "Finished") -> Sample:
+    def _sample(self, update: "Finished") -> SampleRows:
         from specfed_mpi.sequences.scoring import ScoreRequest
 
         result, rows = update.result, self._rows

@@ -128,11 +128,12 @@ class Job:
 
     def _attempt(self, deployment: "Deployment", is_cold: bool) -> dict[str, Any]:
         library = deployment.federation.link.library
+        hosts = [machine.host for machine in deployment.machines]
         versions = {"specfed_mpi": specfed_mpi.__version__, "mpi": library}
         return {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "load_seconds": time.time() - self._began,
-            "hosts": [machine.host for machine in deployment.machines],
+            "hosts": [hosts[0], *deployment.federation.by_worker(hosts[1:])],
             "threads": deployment.resources.threads,
             "turns": deployment.resources.turns,
             "placement": deployment.federation.placement,

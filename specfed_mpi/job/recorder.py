@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from specfed_mpi.job.rows import Sample, round_row
+from specfed_mpi.job.rows import SampleRows, round_row
 from specfed_mpi.records.generations import GenerationLog
 from specfed_mpi.records.metrics import MetricsWriter
 
@@ -24,7 +24,7 @@ class Recorder:
         self._critical_path = critical_path
         self._flush_seconds, self._round_began = 0.0, time.perf_counter()
 
-    def record(self, finished: list[Sample], report: "RoundReport | None") -> None:
+    def record(self, finished: list[SampleRows], report: "RoundReport | None") -> None:
         began = time.perf_counter()
         if finished:
             # Generations go first, so that metrics never describe a sample that will be run again.

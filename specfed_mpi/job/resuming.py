@@ -12,9 +12,13 @@ from specfed_mpi.settings import Settings
 if TYPE_CHECKING:
     from specfed_mpi.prompts.selection import Selection
 
-_UPGRADE_STEP = (
-    ", or release 0.1.0, which began the run, read them by other rules (if columns such as "
-    "temperature or n are only data, add --row-settings off; otherwise finish it with 0.1.0)"
+_VERSION_1_STEP = (
+    ", or the release that began the run read them by other rules (if columns such as temperature "
+    "or n are only data, add --row-settings off; otherwise finish it with commit e2a1b15)"
+)
+_VERSION_2_STEP = (
+    ", or the release that began the run took the marks in --choices-field for the choices "
+    "(start again with another --out)"
 )
 
 
@@ -55,5 +59,6 @@ def input_difference(earlier: Manifest, settings: Settings, selection: "Selectio
     has_grown = selection.total != count and count != before  # otherwise than by a larger --limit
     if has_grown or selection.digest(count) != earlier["prompts"]["digest"]:
         change = "the content of the prompts, their template or their references has changed"
-        return change + (_UPGRADE_STEP if earlier["format_version"] == 1 else "")
+        steps = {1: _VERSION_1_STEP, 2: _VERSION_2_STEP if settings.choices_field else ""}
+        return change + steps.get(earlier["format_version"], "")
     return None

@@ -20,7 +20,7 @@ Row = dict[str, Any]
 Tables = dict[str, list[Row]]
 
 
-class Sample(NamedTuple):
+class SampleRows(NamedTuple):
     """A generated or a scored sample."""
 
     row: Row  # This is its line of generations.jsonl.
@@ -118,7 +118,7 @@ class RowMaker:
             ]
         return {"sequences": [key | totals], "logprobs": logprobs, "top_logprobs": top_logprobs}
 
-    def generated(self, sequence: "Generation") -> Sample:
+    def generated(self, sequence: "Generation") -> SampleRows:
         request, prompt = sequence.request, sequence.request.prompt
         text, tokens, written = sequence.output()
         found = [(one.symbol, one.likelihoods) for one in written if one.likelihoods]
@@ -152,13 +152,13 @@ class RowMaker:
             times = sequence.admitted_at, sequence.first_token_at
             return self._tables(row, request, found, *times) | {"positions": positions}
 
-        return Sample(row, tables)
+        return SampleRows(row, tables)
 
-    def scored(self, score_request: "ScoreRequest") -> Sample:
+    def scored(self, score_request: "ScoreRequest") -> SampleRows:
         prompt = score_request.prompt
         if score_request.error:
             row = _row(prompt, score_request.sample, "", [], "error", error=score_request.error)
-            return Sample(row, lambda: self._tables(row, None, [], 0.0, math.nan))
+            return SampleRows(row, lambda: self._tables(row, None, [], 0.0, math.nan))
         best: Text = max(score_request.texts, key=lambda text: text.logprob)
         request, found = best.windows[0].request, list(zip(best.symbols, best.found, strict=True))
         row = _row(prompt, score_request.sample, best.content, best.token_ids, "stop") | {
@@ -174,7 +174,9 @@ class RowMaker:
             row["choice_worker_logprobs"] = [text.worker_logprobs for text in score_request.texts]
         if request.logprobs is not None:
             row["logprobs"] = self._entries(found, request.logprobs)
-        return Sample(row, lambda: self._tables(row, request, found, score_request.began, math.nan))
+        return SampleRows(
+            row, lambda: self._tables(row, request, found, score_request.began, math.nan)
+        )
 
 
 def round_row(report: "RoundReport", critical_path: Callable[[list[float]], float]) -> Row:

@@ -65,7 +65,7 @@ _fields: dict[str, Any] = {
     name: (Settings.model_fields[name].annotation, Settings.model_fields[name])
     for name in REQUEST_SETTINGS
 }
-_Checked = create_model("_Checked", __config__=Settings.model_config, **_fields)
+_RowModel = create_model("_RowModel", __config__=Settings.model_config, **_fields)
 
 
 def setting_name(column: Any) -> str:
@@ -190,7 +190,7 @@ def row_settings(
         if not values:
             return {}
         try:
-            values = _Checked(**values).model_dump(exclude_unset=True)
+            values = _RowModel(**values).model_dump(exclude_unset=True)
         except ValidationError as error:
             raise InputError("{} sets {} to {}".format(place, *first_problem(error))) from None
         if {"weights", "router"} <= values.keys():

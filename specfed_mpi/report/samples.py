@@ -14,7 +14,7 @@ _PROMPTS = 6
 _POSITION_COLUMNS = ["index", "sample", "text_end", "from_draft", "source", "agrees"]
 
 
-class Piece(NamedTuple):
+class ColouredText(NamedTuple):
     """A stretch of an answer whose tokens all came about in the same way."""
 
     text: str
@@ -22,11 +22,11 @@ class Piece(NamedTuple):
     driver: str | None = None  # the name of the worker that drove it
 
 
-def _pieces(run: Run, row: Row, positions: pd.DataFrame) -> list[Piece]:
+def _pieces(run: Run, row: Row, positions: pd.DataFrame) -> list[ColouredText]:
     tokens = positions[(positions["index"] == row["index"]) & (positions["sample"] == 0)]
     workers = drivers(tokens.filter(like="agrees").to_numpy(), run.weights_of(row))
     names = dict(enumerate(run.worker_names)) if run.member_labels else {}
-    pieces: list[Piece] = []
+    pieces: list[ColouredText] = []
     start = 0
     for token, worker in zip(tokens.itertuples(), workers, strict=True):
         drafting = "drafted" if token.from_draft else "corrected" if token.source else ""
@@ -34,8 +34,8 @@ def _pieces(run: Run, row: Row, positions: pd.DataFrame) -> list[Piece]:
         if pieces and (pieces[-1].drafting, pieces[-1].driver) == (drafting, names.get(worker)):
             text = pieces.pop().text + text
         if text:
-            pieces.append(Piece(text, drafting, names.get(worker)))
-    return [*pieces, Piece(row["text"][start:])]
+            pieces.append(ColouredText(text, drafting, names.get(worker)))
+    return [*pieces, ColouredText(row["text"][start:])]
 
 
 def _provenance(run: Run, row: Row) -> list[str]:
@@ -73,7 +73,7 @@ def _cards(run: Run, row: Row, positions: pd.DataFrame, metric: str | None) -> I
     }
     for worker, label in run.member_labels.items() if "choices" in row else ():
         answer = answer_of(run, row, worker)
-        yield _grade(answer, metric) | {"label": label, "pieces": [Piece(answer.text)]}
+        yield _grade(answer, metric) | {"label": label, "pieces": [ColouredText(answer.text)]}
 
 
 def side_by_side(runs: list[Run], metric: str | None) -> list[Row]:

@@ -24,7 +24,7 @@ class Heartbeat:
     ) -> None:
         """`on_silence` is called with the silent rank, or with None in a deadlock."""
         self._is_waiting, self._stall = False, 0.0
-        self.timeout, self.request_number = timeout, 0
+        self.timeout, self.exchange_number = timeout, 0
         self.on_alarm: Callable[[], None] = lambda: None
         self._failed_request = -1
         self._comm, self._lock, self._on_silence = comm, lock, on_silence
@@ -62,13 +62,13 @@ class Heartbeat:
             self._is_waiting = False
 
     def raise_alarm(self) -> None:
-        message, comm = self.request_number.to_bytes(8), self._comm
+        message, comm = self.exchange_number.to_bytes(8), self._comm
         with self._lock:
             others = (rank for rank in range(comm.size) if rank != comm.rank)
             self._sending += [comm.Isend(message, rank, _ALARM_TAG) for rank in others]
 
     def is_alarmed(self) -> bool:
-        return self._failed_request == self.request_number
+        return self._failed_request == self.exchange_number
 
     def _has_message(self, **envelope: int) -> bool:
         """Probes twice, since a probe that finds nothing may make MPI deliver a message."""

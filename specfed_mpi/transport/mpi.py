@@ -160,7 +160,7 @@ class MpiLink:
                 layout = [headers, self._each(REPLY_HEADER.size), byte]
                 self._in_flight.append((self._headers.Igatherv(b"", layout), headers))
         self._announce(posted, range(1, self.size))
-        self.heartbeat.request_number += 1
+        self.heartbeat.exchange_number += 1
 
     def _each(self, size: int) -> list[int]:
         """The counts of a collective in which each worker rank has `size` bytes."""
@@ -176,7 +176,7 @@ class MpiLink:
         if has_private:
             self._complete(comm.Iscatterv, None, packed := bytearray(_SIZE.size))
             self._complete(comm.Iscatterv, None, private := bytearray(*_SIZE.unpack(packed)))
-        self.heartbeat.request_number += 1
+        self.heartbeat.exchange_number += 1
         return Delivery(Operation(operation), bytes(common), bytes(private))
 
     def reply(self, reply: Reply) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from specfed_mpi.documents.faults import Unusable
 from specfed_mpi.documents.readers import plain
-from specfed_mpi.documents.readers.layout import SUPERSCRIPT, Layout
+from specfed_mpi.documents.readers.layout import SUPERSCRIPT, TextLayout
 
 _CODE_TAGS = {"script", "style", "template"}
 _BLOCK_TAGS = re.compile(
@@ -25,7 +25,7 @@ _WIDER_ENCODINGS = {"iso-8859-1": "cp1252", "us-ascii": "cp1252", "gb2312": "gb1
 class _Page(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
-        self.layout = Layout()
+        self.layout = TextLayout()
         self._open_code_tags = 0
         self._is_preformatted = False
 

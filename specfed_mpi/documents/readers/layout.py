@@ -3,7 +3,7 @@
 SUPERSCRIPT = "^"  # Without a mark, ten to the sixth power would read as 106.
 
 
-class Layout:
+class TextLayout:
     """Holds each break back until text follows it, so that empty elements leave no trace."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from docx.oxml.parser import parse_xml
 from lxml.etree import QName
 
 from specfed_mpi.documents.faults import Unusable
-from specfed_mpi.documents.readers.layout import SUPERSCRIPT, Layout
+from specfed_mpi.documents.readers.layout import SUPERSCRIPT, TextLayout
 
 _SIDE_PARTS = ("footnotes", "endnotes", "comments", "header", "footer")
 # These hold formatting, text that a tracked change removed, and a second copy of each text box.
@@ -24,7 +24,7 @@ def _is_superscript(run: Any) -> bool:
     return alignment is not None and alignment.get(qn("w:val")) == "superscript"
 
 
-def _write(element: Any, layout: Layout) -> None:
+def _write(element: Any, layout: TextLayout) -> None:
     """Walks the XML, because python-docx's `text` leaves out insertions, fields and text boxes."""
     tag = QName(element).localname
     if tag in _NOT_TEXT:
@@ -56,7 +56,7 @@ def _write(element: Any, layout: Layout) -> None:
 
 
 def read_text(path: Path, encoding: str) -> str:
-    document, layout = docx.Document(str(path)), Layout()
+    document, layout = docx.Document(str(path)), TextLayout()
     _write(document.element, layout)
     for kind in _SIDE_PARTS:
         for relation in document.part.rels.values():

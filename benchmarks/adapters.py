@@ -1,8 +1,8 @@
 """Measures LoRAs that share a base model: python benchmarks/adapters.py [--dtype DTYPE]
 
 It gives the memory of a process with one adapter and with eight, and the time of a pass over one
-row for each adapter. The adapters are random, of rank 8, and adapt every linear layer of the 360M
-model but its head.
+row for each adapter, against a pass for each. The adapters are random, of rank 8, and adapt every
+linear layer of the 360M model but its head.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import torch
@@ -20,11 +21,12 @@ from transformers import AutoModelForCausalLM
 from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.passes.runner import Feed
 from specfed_mpi.models.spec import ModelSpec
+from specfed_mpi.system.launch import prepare_environment
 from specfed_mpi.system.machine import this_machine
 from specfed_mpi.system.threads import use_threads
 
 FOLDERS = [SCRATCH / f"lora{number}" for number in range(8)]
-PROMPT, STEPS = range(100, 164), 31
+PROMPT, REPEATS = range(100, 164), 11
 
 
 def make_adapters():
@@ -42,31 +44,35 @@ def measure(count, dtype):
     model = LocalModel(*(ModelSpec(str(folder), "cpu", dtype) for folder in FOLDERS[:count]))
     model.fetch()
     model.load()
-    runner, times = model.runner(None, 3 * count, 0), []
+    runner, times = model.runner(None, 3 * count, 0), {"together": [], "apart": []}
     for slot, adapter in enumerate(model.adapters):
         runner.cache.admit(slot, PROMPT, adapter)
-    for step in range(STEPS):
-        began = time.perf_counter()
-        runner.logits([Feed(slot, (5,) * step, 1) for slot in range(count)])
-        times.append(time.perf_counter() - began)
-    resident = psutil.Process().memory_info().rss
-    return {"MB": round(resident / 1e6), "ms a pass": round(1000 * statistics.median(times), 1)}
+    runner.logits([Feed(slot, (), 1) for slot in range(count)])
+    # The two ways take turns, so that other load on the machine slows both alike.
+    for step, way in enumerate([*times] * REPEATS, 1):
+        feeds, began = [Feed(slot, (5,) * step, 1) for slot in range(count)], time.perf_counter()
+        for group in [feeds] if way == "together" else [[feed] for feed in feeds]:
+            runner.logits(group)
+        times[way].append(1000 * (time.perf_counter() - began))
+    results = {f"ms {way}": round(statistics.median(times[way]), 1) for way in times}
+    return results | {"MB": round(psutil.Process().memory_info().rss / 1e6)}
 
 
 def in_a_process(function, *arguments):
     """A fresh process holds no memory from an earlier measurement."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", default="auto")
     dtype = parser.parse_args().dtype
-    in_a_process(make_adapters)
+    prepare_environment()
+    make_adapters()
     one, eight = (in_a_process(measure, count, dtype) for count in (1, len(FOLDERS)))
     ratios = {
         "memory, against one": round(eight["MB"] / one["MB"], 2),
-        "speed, against eight passes": round(8 * one["ms a pass"] / eight["ms a pass"], 2),
+        "speed, against eight passes": round(eight["ms apart"] / eight["ms together"], 2),
     }
     print(json.dumps({"one": one, "eight": eight} | ratios))

@@ -30,8 +30,20 @@ _SMALL_FILES = [
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # Any one will do.
 _CONTENT = "content-"  # A local folder's revision starts with this.
 _NAMED_TEMPLATES = "additional_chat_templates/*"  # One of them may be for tools.
-# PyTorch reports a failed allocation as a RuntimeError that contains one of these.
-_NO_MEMORY = ("out of memory", "can't allocate memory", os.strerror(errno.ENOMEM))
+# Python and PyTorch's GPU allocator have classes for a failed allocation. The CPU's allocator, CUDA
+# and cuBLAS each raise a RuntimeError with one of the other phrases.
+_NO_MEMORY = (
+    "MemoryError",
+    "allocate memory",
+    "out of memory",
+    "ALLOC_FAILED",
+    os.strerror(errno.ENOMEM),
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tells whether the error, or one that led to it, is a failed allocation."""
+    return isinstance(error, MemoryError) or any(text in cause_of(error) for text in _NO_MEMORY)
 
 
 @contextmanager
@@ -42,7 +54,7 @@ def reading(model: str, part: str) -> Iterator[None]:
     except JobEnd:
         raise
     except Exception as error:
-        if isinstance(error, MemoryError) or any(text in str(error) for text in _NO_MEMORY):
+        if is_out_of_memory(error):
             raise JobEnd(
                 f"Memory ran out while reading the {part} of {model} ({cause_of(error)}). Ask for "
                 "more memory, spread the ranks over more hosts or GPUs, or choose a smaller model."

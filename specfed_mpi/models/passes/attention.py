@@ -60,11 +60,7 @@ class Pages(Protocol):
 
 
 class Pools:
-    """Holds a tensor [slots, entry size] for each store.
-
-    Masked attention multiplies a hidden token by 0, which does not hide a NaN. So an entry that is
-    not finite is kept as zeros with a mark, and the reader spoils the rows that see a mark.
-    """
+    """Holds a tensor [slots, entry size] for each store."""
 
     def __init__(self, blocks: int, device: torch.device) -> None:
         self._size, self.device = blocks * BLOCK, device
@@ -88,10 +84,6 @@ class Pools:
 
     def write(self, store: int, slots: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
         """Stores entries [rows, size], makes the batch's copies, and returns the pool."""
-        if entries.is_floating_point():
-            spoilt = is_spoilt(entries)
-            entries = entries.masked_fill(spoilt[:, None], 0)
-            entries[:, 0].masked_fill_(spoilt, torch.nan)  # the mark
         pool = self.pool(store, entries).index_copy_(0, slots, entries)
         if self._copies is not None:
             pool.index_copy_(0, self._copies[0], pool[self._copies[1]])
@@ -101,6 +93,18 @@ class Pools:
 def is_spoilt(rows: torch.Tensor) -> torch.Tensor:
     """Tells which of the rows [..., size] hold a NaN or an infinity."""
     return (rows * 0).sum(-1).isnan()
+
+
+def marked(entries: torch.Tensor) -> torch.Tensor:
+    """Turns each of the entries [rows, size] that is not finite into zeros that start with a NaN.
+
+    Masked attention multiplies a hidden token by 0, which does not hide a NaN. So `gather` takes
+    the mark off again, and its caller spoils just the rows that see a marked token.
+    """
+    spoilt = is_spoilt(entries)
+    entries = entries.masked_fill(spoilt[:, None], 0)
+    entries[:, 0].masked_fill_(spoilt, torch.nan)
+    return entries
 
 
 def gather(pool: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -152,7 +156,7 @@ class TorchPages(Pools):
 
     def attend(self, layer: Layer, states: torch.Tensor) -> torch.Tensor:
         if layer.writes:
-            self.write(layer.store, self._slots, states[:, layer.query_size :])
+            self.write(layer.store, self._slots, marked(states[:, layer.query_size :]))
         return self._read(layer, states, self._pools[layer.store])
 
     def _plan(self, layer: Layer) -> Iterator[_Group]:

@@ -57,7 +57,7 @@ def _attend_in_float32(
 ) -> Any:
     """Runs transformers' eager attention on widened inputs, since scores can overflow 16 bits."""
     mask = attention_mask
-    if mask is not None and mask.is_floating_point():
+    if mask is not None and mask.is_floating_point() and mask.dtype != torch.float32:
         # A large score would outweigh float16's lowest number.
         is_hidden = mask <= torch.finfo(mask.dtype).min
         mask = mask.float().masked_fill(is_hidden, torch.finfo(torch.float32).min)

@@ -1,6 +1,7 @@
 """The plainer routes, which leave attention to transformers too."""
 
 import copy
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import functional
 from transformers import Cache
 
-from specfed_mpi.models.passes.attention import MOST_GATHERED, Pools, gather, slots_at
+from specfed_mpi.models.passes.attention import MOST_GATHERED, Pools, gather, marked, slots_at
 from specfed_mpi.models.passes.batch import Batch, Piece
 from specfed_mpi.models.passes.forward import CacheBytes, NoLayers, Transformer, Unfit, are_finite
 from specfed_mpi.models.passes.lora import RowAdapters
@@ -26,10 +28,22 @@ class _Places(NamedTuple):
     history: torch.Tensor  # [sequences, past + rows] of slots, with the pasts ending together
 
 
+class _WatchedPools(Pools):
+    """Spares a CPU the work of marking entries, until it meets one that is not finite."""
+
+    def __init__(self, blocks: int, device: torch.device) -> None:
+        super().__init__(blocks, device)
+        self.has_marks = device.type != "cpu"  # The host would have to wait for a GPU's answer.
+
+    def write(self, store: int, slots: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+        self.has_marks = self.has_marks or not math.isfinite(entries.sum(dtype=torch.float32))
+        return super().write(store, slots, marked(entries) if self.has_marks else entries)
+
+
 class _PagedCache(Cache):
     """Stores what is new in the pools, and returns each sequence's whole history."""
 
-    def __init__(self, pools: Pools, places: _Places, past: int, pads: bool) -> None:
+    def __init__(self, pools: _WatchedPools, places: _Places, past: int, pads: bool) -> None:
         super().__init__(layers=NoLayers())
         self._pools, self._places, self._past, self._stores = pools, places, past, count()
         self._pads = pads
@@ -41,8 +55,11 @@ class _PagedCache(Cache):
         history = self._places.history
         entries = new.flatten(2).flatten(0, 1)[self._places.real]
         pool = self._pools.write(next(self._stores), self._places.slots, entries)
-        entries, spoilt = gather(pool, history)
-        self.spoilt |= spoilt
+        if self._pools.has_marks:
+            entries, spoilt = gather(pool, history)
+            self.spoilt |= spoilt
+        else:
+            entries = functional.embedding(history, pool)
         return entries.view(*history.shape, *new.shape[2:])
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +89,7 @@ class PaddedForward:
     def __init__(self, transformer: Transformer, blocks: int, context: int) -> None:
         """`context` bounds a rectangle's length. With 0, each segment runs alone, unpadded."""
         self._transformer, self._context = transformer, context
-        self._pools = Pools(blocks, transformer.device)
+        self._pools = _WatchedPools(blocks, transformer.device)
 
     def cache_bytes(self) -> CacheBytes:
         return CacheBytes(self._pools.token_bytes)
@@ -116,8 +133,9 @@ class PaddedForward:
             cache=cache,
             use_cache=True,
         )
-        follows_spoilt = cache.spoilt.cumsum(1)[:, on_device(past + kept)] > 0
-        logits.masked_fill_(follows_spoilt[..., None], torch.nan)
+        if self._pools.has_marks:
+            follows_spoilt = cache.spoilt.cumsum(1)[:, on_device(past + kept)] > 0
+            logits.masked_fill_(follows_spoilt[..., None], torch.nan)
         return logits.flatten(0, 1)[on_device(np.flatnonzero(is_wanted[:, kept]))]
 
 

@@ -115,7 +115,7 @@ class LlamaWeights:
     """Arranges a transformers model's weights for a device's kernels."""
 
     def __init__(self, model: Any, kernels: Kernels, updates: Updates) -> None:
-        self.kernels = kernels
+        self.kernels, self.has_adapters = kernels, bool(updates)
         self.blocks = [
             _Block(block, model.config, kernels, updates) for block in model.model.layers
         ]
@@ -166,7 +166,8 @@ class LlamaForward:
             if block is weights.blocks[-1]:  # only keys and values are needed of the other rows
                 wanted = kernels.array(inputs.wanted)
                 hidden, mixed = hidden[wanted], mixed[wanted]
-                adapters = RowAdapters(inputs.adapters[inputs.wanted], uses_kernel=is_numpy)
+                if weights.has_adapters:
+                    adapters = RowAdapters(inputs.adapters[inputs.wanted], uses_kernel=is_numpy)
             block.output.add_to(hidden, mixed, adapters)
             halves = block.gate_and_up(kernels.rms_norm(hidden, *block.mlp_norm), adapters)
             block.down.add_to(hidden, kernels.gated_silu(halves), adapters)

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from specfed_mpi.errors import Abandoned, JobEnd, cause_of
+from specfed_mpi.models.checkpoints.files import is_out_of_memory
 from specfed_mpi.models.cpu.kernels import CpuKernels
 from specfed_mpi.models.cpu.pages import CpuPages
 from specfed_mpi.models.cpu.weights import WrongProduct
@@ -21,9 +22,6 @@ from specfed_mpi.models.passes.proof import PROBE_BLOCKS, PROBE_ROWS, Proof
 # A pass's most rows. Few keep the activations in a processor's cache; a GPU needs many to be full.
 CPU_ROWS, GPU_ROWS = 192, 2048
 _ANY_STATES = 2**30
-# Only PyTorch's GPU allocator has a class for running out of memory. The CPU's allocator, CUDA and
-# cuBLAS each raise a RuntimeError with one of these phrases.
-_OUT_OF_MEMORY = ("OutOfMemoryError", "allocate memory", "out of memory", "ALLOC_FAILED")
 
 
 class Route(NamedTuple):
@@ -99,11 +97,11 @@ def first_proved(
             forward = route.build(PROBE_BLOCKS, PROBE_ROWS)
             proof.check(forward, route.most_states, routes.context)
             return route, forward.cache_bytes()
-        except (Abandoned, JobEnd, MemoryError, WrongProduct):
+        except (Abandoned, JobEnd, WrongProduct):
             raise
         except Exception as error:  # a model's code may fail in any way on what it does not expect
             reason = str(error) if isinstance(error, Unfit | MixedRows) else cause_of(error)
-            if any(phrase in reason for phrase in _OUT_OF_MEMORY):
+            if is_out_of_memory(error):
                 raise JobEnd(
                     f"The model ran out of memory on {routes.transformer.device} in its first "
                     f"passes. Free some memory, or use a smaller model or --dtype. {reason}"

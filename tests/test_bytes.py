@@ -18,11 +18,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specfed_mpi import report
+from specfed_mpi.worker import byte_reader, byte_text
 
 PROMPTS = ["the fox", "größe 😀", "a seal"]
 SPACES = [b"", b" ", b""]  # the second worker's template puts a space before a reply
 LIMIT = 9
-OWN_SETTINGS = [
+ROW_SETTINGS = [
     ({}, {}),
     ({"temperature": 0}, {"temperature": 0}),
     ({"temperature": 1.6, "weights": [3, 1, 1]},) * 2,
@@ -46,8 +47,8 @@ def readers(workers, prompt, **options):
 
 
 @cache
-def truth(workers, prompt, own, sample):
-    options = dict(OWN_SETTINGS[own][1])
+def truth(workers, prompt, case, sample):
+    options = dict(ROW_SETTINGS[case][1])
     each = readers(workers, prompt, penalties=options.pop("penalties", None))
     return byte_oracle.generate(each, 0, sample, limit=LIMIT, seed=5, **options)
 
@@ -66,11 +67,35 @@ def test_any_draft_and_batch_gives_the_oracles_bytes(
     options = {"batch_size": batch_size, "cache_tokens": cache_tokens, "draft": three[draft]}
     options |= {"gamma": drafting} if isinstance(drafting, int) else {"costs": drafting}
     bench = Bench(zoo, workers=three, reach=draw.choice([1, 15]), max_new_tokens=LIMIT, **options)
-    cases = [(PROMPTS[own % 3], own) for own in draw.sample(range(len(OWN_SETTINGS)), 4)]
-    rows = [{"prompt": text, "seed": 5, "n": 2} | OWN_SETTINGS[own][0] for text, own in cases]
+    cases = [(PROMPTS[case % 3], case) for case in draw.sample(range(len(ROW_SETTINGS)), 4)]
+    rows = [{"prompt": text, "seed": 5, "n": 2} | ROW_SETTINGS[case][0] for text, case in cases]
     assert [(s.output().text, s.finish_reason) for s in bench.run(rows)] == [
-        truth(three, text, own, sample) for text, own in cases for sample in range(2)
+        truth(three, text, case, sample) for text, case in cases for sample in range(2)
     ]
+
+
+def test_trimming_a_long_output_changes_no_byte_and_no_probability(zoo, tmp_path, monkeypatch):
+    """The first worker's contexts outgrow its room, and the second worker is recurrent."""
+    workers = [
+        tiny.save(tmp_path / "llama", tiny.build(), ends=[2]),
+        architectures.save("qwen3_5_text", tmp_path / "recurrent"),
+    ]
+    bench = Bench(zoo, workers=workers, draft=workers[0], unit="byte", chat="off", gamma=1, reach=1)
+    bench.link.hosts[0].responder.reader._context = 44
+    rows = [
+        {"prompt": "the fox ", "max_tokens": 56, "seed": 1} | extra
+        for extra in ({"logprobs": 1}, {"repetition_penalty": 1.5, "frequency_penalty": 1})
+    ]
+    whole, lengths = bench.run(rows), []
+    drop = byte_text.ByteText._drop
+    monkeypatch.setattr(byte_text, "_KEPT_TOKENS", 16)
+    monkeypatch.setattr(byte_text, "_TRIMMED_TOKENS", 3)
+    monkeypatch.setattr(byte_text.ByteText, "_drop", lambda *a: lengths.append(a[2]) or drop(*a))
+    trimmed = bench.run(rows)
+    assert np.count_nonzero(lengths) > 5
+    assert [one.symbols for one in trimmed] == [one.symbols for one in whole]
+    after, before = ([p.likelihoods.logprob for p in run[0].positions] for run in (trimmed, whole))
+    assert after == pytest.approx(before, abs=1e-3)
 
 
 def test_a_job_stops_counts_resumes_and_reports(world, three, tmp_path):
@@ -83,6 +108,7 @@ def test_a_job_stops_counts_resumes_and_reports(world, three, tmp_path):
         spelled = bytes(byte for entry in row["logprobs"] for byte in entry["bytes"])
         assert spelled == row["text"].encode() and len(row["token_ids"]) <= LIMIT
     assert {row["finish_reason"] for row in run.rows} == {"stop", "length"}
+    assert "different vocabularies" in run.output and "--unit auto takes bytes" in run.output
     assert run.table("rounds")["committed_tokens"].sum() == run.summary["generated_tokens"]
     each, row = readers(three, PROMPTS[0]), run.rows[0]
     for entry in row["logprobs"]:
@@ -124,12 +150,18 @@ def scores(world, workers, texts, folder, **options):
 
 
 @pytest.mark.parametrize("combine", ["mean", "product"])
-def test_scores_equal_the_oracles_and_wake_any_sleeper(world, three, tmp_path, combine):
-    texts = [*families.sentences(2, 7), "theorx thx 日本\n\n\n  se"]
+def test_scores_equal_the_oracles_and_wake_any_sleeper(
+    world, three, tmp_path, monkeypatch, combine
+):
+    if combine == "mean":  # Short strides make room for trimming within these short texts.
+        monkeypatch.setattr(byte_reader, "_BYTES_AT_ONCE", 1)
+        monkeypatch.setattr(byte_text, "_KEPT_TOKENS", 16)
+        monkeypatch.setattr(byte_text, "_TRIMMED_TOKENS", 1)
+    texts = [" ".join(families.sentences(3, 7)), "the", "theorx thx 日本\n\n\n  se"]
     run = scores(world, three, texts, tmp_path, combine=combine)
     for text, row in zip(texts, run.rows, strict=True):
         starts = [(oracle.load(worker)[1].bos_token_id,) for worker in three]
-        each = [Reader(*own) for own in zip(three, starts, SPACES, strict=True)]
+        each = [Reader(*parts) for parts in zip(three, starts, SPACES, strict=True)]
         data = text.encode()
         p = np.array([[reader.read(byte) for reader in each] for byte in data])
         if combine == "product":
@@ -197,8 +229,9 @@ def test_added_tokens_are_not_lost(world, zoo, tmp_path):
         workers.append(tiny.save(tmp_path / name, model, tokenizer, ends=ends))
     job = {"workers": workers, "prompt": "the", "max_new_tokens": 3, "temperature": 0}
     each = [Reader(workers[0], "the"), Reader(workers[1], "the", ends=[1, 300])]
-    text = world.run(**job, weights=[9, 1]).rows[0]["text"]
-    assert "<think>" in text
+    run = world.run(**job, weights=[9, 1])
+    assert "<think>" in (text := run.rows[0]["text"])
+    assert "added tokens, such as '<think>'. So --unit auto takes bytes" in run.output
     assert text == byte_oracle.generate(each, 0, limit=3, weights=[9, 1], temperature=0)[0]
     assert "such as '<think>', and none of those" in world.run(**job, unit="token").output
 

@@ -1,4 +1,4 @@
-"""A sample that is written in bytes, and measured in tokens."""
+"""Keeps a sample that is written in bytes within limits that count tokens."""
 
 from specfed_mpi.models.text.decoding import GrowingText
 from specfed_mpi.models.text.spelling import END, Speller

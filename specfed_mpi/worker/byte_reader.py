@@ -1,6 +1,6 @@
-"""Reads a model as bytes."""
+"""Reads a model as bytes. docs/tokenizers.md explains cuts, and how a round runs them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specfed_mpi.models.passes.cache import Tokens, common_length
+from specfed_mpi.models.passes.cache import CachedSequence, Tokens, common_length
 from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
 from specfed_mpi.protocols.types import Guess, evidence_of, lead_of
@@ -28,18 +28,20 @@ from specfed_mpi.worker.reader import (
     WorkerSequence,
 )
 
-_LEAST_PROBABILITY = 1e-30  # of a token, so that any text can be read on
-_PRODUCT_FLOOR = 1e-8  # of a byte, or the workers could rule out all of each other's
-_LONGEST_WAY = 12  # bytes
-_BYTES_AT_ONCE, _SHORTEST_STRIDE = 384, 12  # of long texts; each side cut takes a block of cache
-_UNSETTLED = 8  # tokens that a correction may still change
+_LEAST_PROBABILITY = 1e-30  # Every token has at least this, so that any text can be read.
+_PRODUCT_FLOOR = 1e-8  # Every valid byte has this in a product, or workers could rule out all.
+_LONGEST_WAY = 12  # A model follows its best guesses for at most this many bytes.
+# Long texts are read in strides, since each side cut takes a block of the cache. All the texts
+# together advance by the first number of bytes, and each by at least the second.
+_BYTES_AT_ONCE, _SHORTEST_STRIDE = 384, 12
+_UNSETTLED = 8  # A correction may still change this many of a context's last tokens.
 
 
 class _Way(NamedTuple):
-    """How a model would go on by itself, as far as its rows tell."""
+    """A way is how a model would go on by itself, as far as its rows tell."""
 
     slot: int
-    readings: list[Reading]  # before each guess, and maybe after the last
+    readings: list[Reading]  # There is one before each guess, and there may be one after the last.
     guesses: list[Guess]
 
 
@@ -51,6 +53,19 @@ def _useful(contexts: list[Tokens], tokens: Tokens) -> int:
     return max(common_length(context, tokens) for context in contexts)
 
 
+def _move_prompt_end(cached: CachedSequence, prompt: Tokens) -> None:
+    """Makes the cache count other tokens as the prompt, if every branch starts with them.
+
+    The cache compares the branches' tokens in each pass, but never the prompt's.
+    """
+    if len(prompt) != len(cached.prompt):
+        wholes = [cached.prompt + branch.tokens for branch in cached.branches]
+        if all(whole[: len(prompt)] == prompt for whole in wholes):
+            cached.prompt = prompt
+            for branch, whole in zip(cached.branches, wholes, strict=True):
+                branch.tokens = whole[len(prompt) :]
+
+
 class ByteReader(Reader):
     def __init__(
         self,
@@ -60,13 +75,13 @@ class ByteReader(Reader):
         tokens: NDArray[np.int64],
         context: int,
     ) -> None:
-        """alphabet: the bytes that every worker can read. tokens: the runner's columns."""
+        """Every worker can read the bytes of `alphabet`. `tokens` names the runner's columns."""
         super().__init__(runner, tokens, np.arange(SYMBOLS), torch.device("cpu"))
         self._tools = Tools(speller, Cutter(speller, alphabet), SideCuts(speller))
         self._adjuster, self._context = LogitAdjuster(tokens), context
         self._columns = np.searchsorted(tokens, speller.order)
         self._texts: dict[int, ByteText] = {}
-        self._scored: dict[int, list[torch.Tensor]] = {}  # given texts' logits
+        self._scored: dict[int, list[torch.Tensor]] = {}  # Each scored text keeps its logits.
         speller.prepare()
         self._tools.cutter.prepare()
 
@@ -74,7 +89,15 @@ class ByteReader(Reader):
         super().admit(slot, sequence)
         self._texts[slot] = ByteText(self._tools, sequence.prompt, sequence.params.healed.encode())
 
+    def commit(self, slot: int, symbols: Sequence[int]) -> None:
+        """The slot's `ByteText` holds its bytes, in place of `WorkerSequence.committed`."""
+        self._texts[slot].committed += bytes(symbols)
+        self._texts[slot].trim()
+
     def release(self, slot: int) -> None:
+        if cached := self.runner.cache.sequences.get(slot):
+            # The cache keeps a long prompt's blocks for longer than an output's.
+            _move_prompt_end(cached, self.sequences[slot].prompt)
         super().release(slot)
         self._texts.pop(slot, None)
         self._scored.pop(slot, None)
@@ -84,35 +107,45 @@ class ByteReader(Reader):
         self._texts.clear()
         self._scored.clear()
 
-    def _committed(self, slot: int) -> bytes:
-        return self._texts[slot].given + bytes(self.sequences[slot].committed)
+    def _lead(self, slot: int) -> Tokens:
+        """Returns the tokens between the end of the cache's prompt and the start of a context."""
+        return self._texts[slot].prefix[len(self.runner.cache.sequences[slot].prompt) :]
 
     def _feeds(self, slot: int, wishes: Wishes) -> Iterator[tuple[Feed, list[Tokens]]]:
-        """Chains of contexts, the longest first."""
-        text, left = self._texts[slot], set(wishes)
+        """Yields feeds, the longest first, each with the contexts whose rows it gives."""
+        text, left, cached = self._texts[slot], set(wishes), self.runner.cache.sequences[slot]
+        # The server leaves room for a few more tokens than the tokenizer makes, but a context
+        # may have any number. One that does not fit loses the first tokens of its output.
+        all_fit = len(text.prefix) + max(map(len, wishes)) <= self._context
+        _move_prompt_end(cached, text.prefix if all_fit else self.sequences[slot].prompt)
+        lead, room = self._lead(slot), self._context - len(cached.prompt)
         others = [*text.rows, *wishes]
-        settled = min(common_length(others[0], other) for other in others) - _UNSETTLED
-        room = self._context - len(text.prompt)
+        settled = len(lead) + common_length(min(others), max(others)) - _UNSETTLED
         for longest in sorted(wishes, key=len, reverse=True):
-            chain, context = list[Tokens](), longest
-            while context in left and (len(longest) <= room or not chain):
+            chain, context, excess = list[Tokens](), longest, len(lead) + len(longest) - room
+            while context in left and (excess <= 0 or not chain):
                 left.remove(context)
                 chain.insert(0, context)
                 context = context[:-1]
-            if (
-                chain
-            ):  # the server leaves room for more tokens than the tokenizer's own, not for any
-                fitting = longest[max(len(longest) - room, 0) :]
+            if chain:
+                fitting = (lead + longest)[max(excess, 0) :]
                 yield Feed(slot, fitting, len(chain), max(settled, 0)), chain
+
+    def _adjuster_context(self, slot: int, context: Tokens) -> Context:
+        """Only penalties look at the trimmed tokens."""
+        params, prompt = (sequence := self.sequences[slot]).params, sequence.prompt
+        trimmed = self._texts[slot].prefix[len(prompt) :] if params.penalties else ()
+        return Context(params, prompt, trimmed + context)
 
     @torch.inference_mode()
     def _run(self, wishes: dict[int, Wishes]) -> None:
-        chains = [pair for slot, own in wishes.items() if own for pair in self._feeds(slot, own)]
+        chains = [
+            pair for slot in wishes if wishes[slot] for pair in self._feeds(slot, wishes[slot])
+        ]
         places = iter([(feed.slot, context) for feed, chain in chains for context in chain])
         for logits in self.runner.passes([feed for feed, _ in chains]):
             rows = list(islice(places, len(logits)))
-            before = ((self.sequences[slot], context) for slot, context in rows)
-            logits = self._adjuster(logits, [Context(s.params, s.prompt, c) for s, c in before])
+            logits = self._adjuster(logits, [self._adjuster_context(*row) for row in rows])
             shares = logits.softmax(-1).clamp_(min=_LEAST_PROBABILITY).cpu().numpy()
             for (slot, context), row in zip(rows, shares, strict=True):
                 is_bad = np.isnan(row[0])  # One bad logit makes its whole row NaN.
@@ -120,29 +153,32 @@ class ByteReader(Reader):
                 self._texts[slot].rows[context] = wishes[slot][context], row
 
     def _settle(self, slot: int, text: bytes) -> None:
-        if len(text) > self._texts[slot].base:
-            contexts, cache = self._texts[slot].settle(text), self.runner.cache
+        if len(text) > self._texts[slot].settled:
+            lead, cache = self._lead(slot), self.runner.cache
+            contexts = [lead + context for context in self._texts[slot].settle(text)]
             cache.prune(cache.sequences[slot], partial(_useful, contexts))
 
-    def _reach(self, goals: list[tuple[int, bytes, int]]) -> list[int]:
-        """For each (slot, text, length that must be read), how much of the text has been read.
+    def _read(self, goals: list[tuple[int, bytes, int]]) -> list[int]:
+        """Returns how many bytes of each goal's text have been read.
 
-        A pass runs what the whole text is likely to need, so one is mostly enough.
+        A goal is a slot, a text and the length that must be read. A pass runs what the whole text
+        is likely to need, so one pass is mostly enough.
         """
         stride = _stride(len(goals))
-        reached, behind = [-1] * len(goals), list(range(len(goals)))
+        lengths, behind = [-1] * len(goals), list(range(len(goals)))
         while behind:
             wishes: dict[int, Wishes] = {}
             for slot, text, _ in (goals[number] for number in behind):
-                own, committed = self._texts[slot], self._committed(slot)
-                part = text if own.base + stride >= len(committed) else text[: own.base + stride]
-                length = own.advance(part, wishes.setdefault(slot, {}))
-                self._settle(slot, committed[: max(length, 0)])
+                state = self._texts[slot]
+                end = state.settled + stride
+                part = text if end >= len(state.committed) else text[:end]
+                length = state.advance(part, wishes.setdefault(slot, {}))
+                self._settle(slot, state.committed[: max(length, 0)])
             self._run(wishes)
             for number in behind:
-                reached[number] = self._texts[goals[number][0]].advance(goals[number][1])
-            behind = [number for number in behind if reached[number] < goals[number][2]]
-        return reached
+                lengths[number] = self._texts[goals[number][0]].advance(goals[number][1])
+            behind = [number for number in behind if lengths[number] < goals[number][2]]
+        return lengths
 
     def _logits(self, slots: list[int], masses: list[Masses], texts: list[bytes]) -> torch.Tensor:
         shares = np.array(masses)
@@ -158,7 +194,7 @@ class ByteReader(Reader):
         logits = self._logits(
             slots, [r.usable_masses for r in readings], [r.text for r in readings]
         )
-        at = [At(slot, len(r.text) - len(self._texts[slot].given)) for slot, r in places]
+        at = [At(slot, len(r.text) - self._texts[slot].origin) for slot, r in places]
         return Rows(logits, at)
 
     def _ways(self, starts: list[tuple[int, Reading]], guessing: Guessing) -> list[_Way]:
@@ -171,7 +207,7 @@ class ByteReader(Reader):
                 if not guesses:
                     continue
                 reading, guess = way.readings[-1], guesses[0]
-                # A cut that has not been run is a rival of unknown byte.
+                # A cut that has not been run may favour any byte, so it counts as a rival.
                 if rival := sum(cut.weight for cut in reading.unrun) / reading.total:
                     if rival >= guess.score:
                         continue
@@ -184,73 +220,69 @@ class ByteReader(Reader):
         return ways
 
     def draft(self, paths: list[Path], guessing: Guessing) -> list[list[list[Guess]]]:
-        texts = [(slot, self._committed(slot) + bytes(guessed)) for slot, guessed, _ in paths]
-        self._reach([(slot, text, len(text)) for slot, text in texts])
+        texts = [(slot, self._texts[slot].committed + bytes(path)) for slot, path, _ in paths]
+        self._read([(slot, text, len(text)) for slot, text in texts])
         starts = [(slot, self._texts[slot].readings[text]) for slot, text in texts]
         return [[[guess] for guess in way.guesses] for way in self._ways(starts, guessing)]
 
     def answer(
         self, paths: list[Path], answering: Answering, guessing: Guessing
     ) -> list[PathAnswers]:
-        """Answers the positions that a pass reaches, and those on the model's own way."""
+        """Answers the positions that a pass covers, then those on the model's way from a fork."""
         goals = []
         for slot, guessed, _ in paths:
-            committed = self._committed(slot)
+            committed = self._texts[slot].committed
             goals.append((slot, committed + bytes(guessed), len(committed)))
         answered = [
-            [(slot, self._texts[slot].readings[text[:n]]) for n in range(first, reached + 1)]
-            for (slot, text, _), path, reached in zip(goals, paths, self._reach(goals), strict=True)
+            [(slot, self._texts[slot].readings[text[:n]]) for n in range(first, length + 1)]
+            for (slot, text, _), path, length in zip(goals, paths, self._read(goals), strict=True)
             for first in [len(text) + 1 - path.wanted]
         ]
-        if not (places := [place for own in answered for place in own]):
+        if not (places := [place for along_path in answered for place in along_path]):
             return [PathAnswers([], Cover(0, 0, 0, []))] * len(paths)
         choices, forks = iter(self.apply(self._rows(places), guessing)), {}
-        for number, own in enumerate(answered):
+        for number, along_path in enumerate(answered):
             text = goals[number][1]
-            pairs = zip(own, islice(choices, len(own)), strict=True)
+            pairs = zip(along_path, islice(choices, len(along_path)), strict=True)
             agrees = [
                 not guesses or text[len(reading.text) :][:1] == bytes([guesses[0].token])
                 for (_, reading), guesses in pairs
             ]
-            if False in agrees:
+            if False in agrees:  # The fork is where the model first prefers another byte.
                 forks[number] = agrees.index(False)
         starts = [answered[number][fork] for number, fork in forks.items()]
         ways, places, covers = dict(zip(forks, self._ways(starts, guessing), strict=True)), [], []
-        for number, own in enumerate(answered):
+        for number, along_path in enumerate(answered):
             slot, readings, guesses = ways.get(number) or _Way(0, [], [])
             known = [(slot, reading) for reading in readings[1:] if reading.is_exact]
             way = [(guess.token, guess.evidence[1]) for guess in guesses]
-            covers.append(Cover(len(own), forks.get(number, 0), len(known), way))
-            places += own + known
+            covers.append(Cover(len(along_path), forks.get(number, 0), len(known), way))
+            places += along_path + known
         answers = iter(self.apply(self._rows(places), answering))
         return [PathAnswers(list(islice(answers, c.answered + c.known)), c) for c in covers]
 
     def read_texts(self, texts: dict[int, Tokens]) -> Iterator[torch.Tensor]:
-        cutter, wholes = self._tools.cutter, {}
-        for slot, text in texts.items():
-            wholes[slot], self._scored[slot] = self._texts[slot].given + bytes(text), []
+        self._scored |= {slot: [] for slot in texts}
         stride = _stride(len(texts))
-        while starts := {
-            slot: start
-            for slot, whole in wholes.items()
-            if (start := len(self._committed(slot))) < len(whole)
-        }:
-            parts = {slot: wholes[slot][: start + stride] for slot, start in starts.items()}
-            self._reach([(slot, part, len(part)) for slot, part in parts.items()])
+        for start in range(0, max(map(len, texts.values())), stride):
+            pieces = {s: piece for s in texts if (piece := texts[s][start : start + stride])}
+            parts = {s: self._texts[s].committed + bytes(piece) for s, piece in pieces.items()}
+            self._read([(slot, part, len(part)) for slot, part in parts.items()])
             for slot, part in parts.items():
-                read = [part[:n] for n in range(starts[slot], len(part) + 1)]
-                readings = [self._texts[slot].readings[text] for text in read]
-                masses = list(map(cutter.in_hindsight, readings, readings[1:]))
+                state = self._texts[slot]
+                read = [part[:n] for n in range(len(state.committed), len(part) + 1)]
+                readings = [state.readings[text] for text in read]
+                masses = list(map(self._tools.cutter.in_hindsight, readings, readings[1:]))
                 self._scored[slot] += self._logits([slot] * len(masses), masses, read[:-1])
-                self.commit(slot, list(part[starts[slot] :]))
                 self._settle(slot, part)
+                self.commit(slot, pieces[slot])
         return (torch.stack(self._scored[slot]) for slot in texts)
 
     def _recalled(self, slot: int, position: int) -> torch.Tensor:
         if slot in self._scored:
             return self._scored[slot][position]
         text = self._texts[slot]
-        reading = text.readings[self._committed(slot)[: len(text.given) + position]]
+        reading = text.readings[text.committed[: text.origin + position]]
         return self._rows([(slot, reading)]).logits[0]
 
     def recall(self, at: list[At]) -> Rows:

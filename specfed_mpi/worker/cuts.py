@@ -1,4 +1,4 @@
-"""A model's distribution over the next byte. docs/tokenizers.md defines it.
+"""Computes a model's distribution over the next byte, as docs/tokenizers.md defines it.
 
 A cut is a place in the text where a token may end. It costs a row of the model, so it sleeps until
 its weight matters.
@@ -15,35 +15,36 @@ from specfed_mpi.jit import kernel
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
 
-# A sleeper wakes above this share of the awake cuts' total: at its own offset, and at a later one,
-# where little of its weight is likely to be left.
+# A sleeper wakes when its weight passes a share of the awake cuts' total. The first share holds at
+# its offset. The second holds at later bytes, where little of its weight is likely to be left.
 THRESHOLD, LATE_THRESHOLD = 0.01, 1.0
 
-Row = NDArray[np.float32]  # the next token's probabilities, in the order of the tokens' bytes
-Key = tuple[int, int]  # bytes since a cut; and its last token if it is inside a character, or -1
-Masses = NDArray[np.float64]  # [SYMBOLS]
+Row = NDArray[np.float32]  # It has the next token's probabilities, in `Speller.order`.
+# A key has the number of bytes since a cut, then its last token if inside a character, or else -1.
+Key = tuple[int, int]
+Masses = NDArray[np.float64]  # It has each next symbol's weight, as [SYMBOLS].
 
 
 class Cut(NamedTuple):
-    context: Tokens  # spells the text before it
+    context: Tokens  # These tokens spell the text before the cut.
     weight: float
-    since: bytes  # the text after it
-    lead: float = 0.0  # asleep: the largest offer, whose context it has
-    row: Row | None = None  # awake
+    since: bytes  # This text follows the cut.
+    lead: float = 0.0  # A sleeper has the context of its largest offer, which was this large.
+    row: Row | None = None  # Only an awake cut has a row.
 
 
 @dataclass(slots=True)
 class Reading:
-    """The cuts after some text. Weights are relative to the total one byte earlier."""
+    """These are the cuts after a text. Weights are relative to the total one byte earlier."""
 
     text: bytes
     awake: list[Cut]
     sleepers: dict[Key, Cut]
     masses: Masses = field(default_factory=lambda: np.zeros(SYMBOLS))
     total: float = 0.0
-    late: list[Cut] = field(default_factory=list)  # woken by the last byte
-    unrun: list[Cut] = field(default_factory=list)  # woken here, but their rows are missing
-    is_exact: bool = True  # no row was missing so far
+    late: list[Cut] = field(default_factory=list)  # The last byte woke these earlier cuts.
+    unrun: list[Cut] = field(default_factory=list)  # These woke here, but have no rows yet.
+    is_exact: bool = True  # No row has been missing so far.
     has_bad_row: bool = False  # The model gave NaN for a cut that was woken here or earlier.
 
     @property
@@ -52,7 +53,10 @@ class Reading:
 
 
 def _valid_next() -> dict[bytes, list[int]]:
-    """By an unfinished character's first byte, what UTF-8 allows second."""
+    """Returns the symbols that UTF-8 allows next, by the bytes of an unfinished character.
+
+    The key `*` stands for any unfinished character that has no key of its own.
+    """
     narrow = {0xE0: (0xA0, 0xC0), 0xED: (0x80, 0xA0), 0xF0: (0x90, 0xC0), 0xF4: (0x80, 0x90)}
     valid = {bytes([first]): list(range(*limits)) for first, limits in narrow.items()}
     return valid | {b"": [*range(0x80), *range(0xC2, 0xF5), END], b"*": list(range(0x80, 0xC0))}
@@ -63,16 +67,16 @@ def _add_sums(
     masses: Masses, shares: Row, places: NDArray[np.int64], starts: NDArray[np.int64], weight: float
 ) -> None:
     for run in range(len(starts)):
-        own = shares[starts[run] : starts[run + 1] if run + 1 < len(starts) else len(shares)]
+        part = shares[starts[run] : starts[run + 1] if run + 1 < len(starts) else len(shares)]
         total = 0.0
-        for index in range(len(own)):
-            total += own[index]
+        for index in range(len(part)):
+            total += part[index]
         masses[places[run]] += weight * total
 
 
 class Cutter:
     def __init__(self, speller: Speller, alphabet: frozenset[int]) -> None:
-        """alphabet: the bytes that every worker can read."""
+        """Every worker can read the bytes of `alphabet`."""
         self._speller, readable = speller, {*alphabet, END}
         # This stands in for a row of NaN, so that the text after it can still be read through.
         self.bad_row = np.full(len(speller.order), 1 / len(speller.order), np.float32)
@@ -88,7 +92,7 @@ class Cutter:
         self.first(lambda _: np.ones(len(self._speller.order), np.float32))
 
     def mask(self, text: bytes) -> Masses:
-        """1 for each symbol that keeps the text valid."""
+        """Returns 1 for each symbol that keeps the text valid UTF-8, and 0 for the others."""
         if text[-1:] < b"\x80":
             return self._masks[b""]
         for back, byte in enumerate(text[:-4:-1], 1):
@@ -99,7 +103,7 @@ class Cutter:
         return self._masks[b""]
 
     def _spread(self, cut: Cut, since: bytes, masses: Masses) -> bool:
-        """Adds the cut's weight, by next byte. False if none of its tokens goes on."""
+        """Shares the cut's weight among the next bytes, and says whether any token goes on."""
         span = self._speller.span(since)
         if cut.row is None or not len(span.starts):
             return False
@@ -108,7 +112,7 @@ class Cutter:
         return True
 
     def _offer(self, cut: Cut, length: int, reading: Reading) -> None:
-        """To the cut that lies `length` bytes after it, if those bytes are a token."""
+        """Offers weight to the cut that lies `length` bytes later, if those bytes are a token."""
         assert cut.row is not None
         for column in self._speller.span(cut.since[:length]).exact:
             offer, since = cut.weight * float(cut.row[column]), cut.since[length:]
@@ -175,7 +179,7 @@ class Cutter:
         return reading
 
     def in_hindsight(self, before: Reading, after: Reading) -> Masses:
-        """The masses before a given byte, with the sleepers that it woke."""
+        """Returns the masses before a scored byte, with those of the sleepers that it woke."""
         masses = before.usable_masses / before.total
         for cut in after.late:
             masses *= np.nan if cut.row is self.bad_row else 1.0

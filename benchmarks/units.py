@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from common import contest, new_out, run_ours, speed_of, summary_of, workload
+from long_output import long_output
 from transformers import AutoModelForCausalLM
 from union_peer import UnionEnsemble, load_tokenizer
 
@@ -32,7 +33,7 @@ def samples(data):
         "English": lines(data / "newstest2014.en", 10),
         "German": lines(data / "newstest2014.de", 8),
         "maths": [json.loads(line)["answer"] for line in lines(data / "gsm8k_test.jsonl", 4)],
-        "code": [inspect.getsource(own) for own in (random.Random.shuffle, inspect.cleandoc)],
+        "code": list(map(inspect.getsource, (random.Random.shuffle, inspect.cleandoc))),
         "emoji and Chinese": [
             "Happy new year 🎉🎉! 新年快乐。See you soon 👍",
             "今天天气很好 😀 我们去公园散步吧。The park (公园) opens at 9 ☀️",
@@ -49,12 +50,12 @@ def bits(data):
     for worker, name in enumerate(FAMILIES):
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer, changes = load_tokenizer(name), []
-        for kind, own in scores.items():
+        for kind, of_kind in scores.items():
             nats = 0.0
-            for score in own:
+            for score in of_kind:
                 tokens = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(score.text)]])
                 nats += model(tokens, labels=tokens).loss.item() * (tokens.numel() - 1)
-            change = -sum(score.worker_logprobs[worker] for score in own) / nats - 1
+            change = -sum(score.worker_logprobs[worker] for score in of_kind) / nats - 1
             changes.append(f"{kind} {change:+.2%}")
         print(name, ", ".join(changes), flush=True)
 
@@ -131,6 +132,6 @@ def families(data):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (bits, against_tokens, families, outside)}
+    cases = {case.__name__: case for case in (bits, against_tokens, families, long_output, outside)}
     for name in sys.argv[2:] or cases:
         cases[name](Path(sys.argv[1]))

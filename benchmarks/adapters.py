@@ -1,8 +1,8 @@
-"""Measures LoRAs that share a base model: python benchmarks/adapters.py [--dtype DTYPE]
+"""Measures LoRAs that share a base model: python benchmarks/adapters.py [--dtype T] [--jobs DATA]
 
 It gives the memory of a process with one adapter and with eight, and the time of a pass over one
 row for each adapter, against a pass for each. The adapters are random, of rank 8, and adapt every
-linear layer of the 360M model but its head.
+linear layer of the 360M model but its head. With --jobs, it compares whole jobs instead.
 """
 
 import argparse
@@ -11,10 +11,12 @@ import multiprocessing
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import psutil
 import torch
-from common import MEDIUM, SCRATCH
+from common import MEDIUM, SCRATCH, job_command, new_out, speed_of, workload
+from footprint import measured
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
@@ -64,15 +66,36 @@ def in_a_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", default="auto")
-    dtype = parser.parse_args().dtype
-    prepare_environment()
-    make_adapters()
+def compare_passes(dtype):
     one, eight = (in_a_process(measure, count, dtype) for count in (1, len(FOLDERS)))
     ratios = {
         "memory, against one": round(eight["MB"] / one["MB"], 2),
         "speed, against eight passes": round(eight["ms apart"] / eight["ms together"], 2),
     }
     print(json.dumps({"one": one, "eight": eight} | ratios))
+
+
+def compare_jobs(data, dtype):
+    """Each job runs one sequence at a time. Its memory is the sum of its ranks' peaks."""
+    flags = [*workload(data, "wmt14", 2), "--batch-size", "1", "--dtype", dtype, "--workers"]
+    for count, ranks in [(1, 1), (8, 1), (8, 8)]:
+        command = job_command(
+            [*flags, *map(str, FOLDERS[:count])], out := new_out(), ranks=ranks + 1
+        )
+        memory = measured(command)[1]
+        print(
+            f"{count} on {ranks} ranks: {memory:.2f} GB, {speed_of(out):.2f} tokens/s", flush=True
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--jobs", type=Path, metavar="DATA")
+    options = parser.parse_args()
+    prepare_environment()
+    make_adapters()
+    if options.jobs:
+        compare_jobs(options.jobs, options.dtype)
+    else:
+        compare_passes(options.dtype)

@@ -88,14 +88,15 @@ def run_ours(flags: list[str], program: list[str] = RUN, ranks: int = 0) -> Path
     return out
 
 
-def released() -> list[str]:
-    """A rank's program in the last release, from git's history."""
+def released() -> Path:
+    """Unpacks the last release from git's history, and returns its folder."""
     folder = SCRATCH / RELEASE
     if not folder.exists():
+        SCRATCH.mkdir(exist_ok=True)
         archive = SCRATCH / f"{RELEASE}.tar"
         check_output(["git", "-C", str(HERE.parent), "archive", "-o", str(archive), RELEASE])
         shutil.unpack_archive(archive, folder)
-    return ["env", f"PYTHONPATH={folder}", sys.executable, "-P", *RUN[1:]]
+    return folder
 
 
 def summary_of(out: Path) -> dict:

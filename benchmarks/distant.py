@@ -13,26 +13,20 @@ from common import (
     check_output,
     contest,
     new_out,
-    released,
     speed_of,
     workload,
 )
 
 
-def over(trip, flags, program=RUN):
+def over(trip, flags):
     out, models = new_out(), ["--workers", SMALL, MEDIUM, "--draft", SMALL]
-    check_output(
-        [str(HERE / "slow_link.sh"), trip, "2", *program, *flags, *models, "--out", str(out)]
-    )
+    check_output([str(HERE / "slow_link.sh"), trip, "2", *RUN, *flags, *models, "--out", str(out)])
     return speed_of(out)
 
 
 def main(data, *names):
     options = SimpleNamespace(repeats=1, skip=[])
     for name in names or ("wmt14", "gsm8k"):
-        flags = [*workload(Path(data), name, 4), "--batch-size", "1"]
-        others = {"release": partial(over, "100ms", flags, released())}
-        contest(options, f"{name}, one sequence", {"ours": partial(over, "100ms", flags)}, others)
         flags = workload(Path(data), name, 64)
         others = {"ours on an open link": partial(over, "0ms", flags)}
         contest(options, f"{name}, 64 prompts", {"ours": partial(over, "100ms", flags)}, others)

@@ -1,4 +1,4 @@
-"""The engine on awkward workloads, and beside a release: python benchmarks/engine.py DATA"""
+"""The engine on awkward workloads: python benchmarks/engine.py DATA"""
 
 import argparse
 import json
@@ -10,13 +10,11 @@ from pathlib import Path
 import shapes
 from common import (
     MEDIUM,
-    RELEASE,
     SCRATCH,
     SMALL,
     contest,
     new_out,
     peer,
-    released,
     run_ours,
     speed_of,
     summary_of,
@@ -33,27 +31,6 @@ SMALL_PAIR = ["--workers", SMALL, MEDIUM]
 
 def ours(*flags):
     return speed_of(run_ours(list(map(str, flags))))
-
-
-def release(options):
-    """Also checks that both give the same tokens."""
-    for name in options.workloads:
-        for batch_size in options.batch_sizes:
-            flags = [
-                *workload(options.data, name, max(batch_size, 4)),
-                "--batch-size",
-                str(batch_size),
-            ]
-            outputs = set()
-
-            def speed(*program, flags=flags, outputs=outputs):
-                out = run_ours(flags, *program)
-                outputs.add(json.dumps([row["token_ids"] for row in read_generations(out)]))
-                return speed_of(out)
-
-            others = {RELEASE: partial(speed, released())}
-            contest(options, f"{name}, batch {batch_size}", {"ours": speed}, others)
-            print(f"  {len(outputs)} distinct output(s)")
 
 
 def high_limit(options):
@@ -153,12 +130,11 @@ def second_call(options):
 
 
 def main():
-    cases = (release, high_limit, prefixes, samples, toy, logprobs, second_call)
+    cases = (high_limit, prefixes, samples, toy, logprobs, second_call)
     cases = {case.__name__: case for case in cases}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds newstest2014.en and gsm8k_test.jsonl")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
-    parser.add_argument("--workloads", nargs="+", default=["wmt14", "gsm8k"])
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

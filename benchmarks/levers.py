@@ -1,12 +1,9 @@
 """What each lever is worth, by turning it off: python benchmarks/levers.py DATA [LEVER …]"""
 
 import sys
-from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
 
-from common import contest, patched, run_ours, speed_of, workload
-from distant import over
+from common import MEDIUM, SMALL
+from paired import duel, translations
 
 IMPORTS = """
 from specfed_mpi.models.passes import cache, llama
@@ -16,46 +13,37 @@ from specfed_mpi.protocols import exact
 from specfed_mpi.drafting import guesser, policy, scouting
 from specfed_mpi.system import resources
 """
-
-
-def near(flags, program):
-    return speed_of(run_ours(flags, program))
-
-
-def without_draft(flags, program):
-    return near([*flags, "--draft", "none"], program)
-
-
-distant = partial(over, "100ms")
-# Each lever has the code that turns it off, and the way of running in which it should pay.
+SETUPS = {
+    "default": {"settings": {}},
+    "no draft": {"settings": {"draft": "none"}},
+    "distant": {"settings": {"workers": [SMALL, MEDIUM], "draft": SMALL}, "trip": "100ms"},
+}
+# Each lever has the code that turns it off, and the set-up in which it should pay.
 LEVERS = {
-    "scouts": ("scouting.Scouting._scouts = lambda *_: []", without_draft),
-    "trees": ("exact._MOST_GUESSES = 1", distant),
-    "drafting ahead": ("policy.draft_ahead = lambda *_: None", distant),
-    "stages": ("policy._DISTANT_SECONDS = 1e9", distant),
-    "n-grams": ("guesser.ngram_guess = lambda *_: None", near),
-    "prefix sharing": ("cache.BlockCache._publish = lambda *_: None", near),
+    "scouts": ("scouting.Scouting._scouts = lambda *_: []", "no draft"),
+    "trees": ("exact._MOST_GUESSES = 1", "distant"),
+    "drafting ahead": ("policy.draft_ahead = lambda *_: None", "distant"),
+    "stages": ("policy._DISTANT_SECONDS = 1e9", "distant"),
+    "n-grams": ("guesser.ngram_guess = lambda *_: None", "default"),
+    "prefix sharing": ("cache.BlockCache._publish = lambda *_: None", "default"),
     "turns": (
         "resources._turns = lambda *_: [[0], [1]]; resources._threads = lambda m, _: m.cores // 2",
-        near,
+        "default",
     ),
-    "fused layers": ("llama.fits = lambda _: False", near),
-    "12-bit weights": ("squeezed.find_strays = lambda _: None", near),
-    "the bell": ("bell.sys = type('Elsewhere', (), {'platform': ''})", near),
+    "fused layers": ("llama.fits = lambda _: False", "default"),
+    "12-bit weights": ("squeezed.find_strays = lambda _: None", "default"),
+    "the bell": ("bell.sys = type('Elsewhere', (), {'platform': ''})", "default"),
 }
 
 
 def main(data, *names):
-    flags = [*workload(Path(data), "wmt14", 4), "--batch-size", "1"]
-    chosen = {name: LEVERS[name] for name in names or LEVERS}
-    for run in dict.fromkeys(run for _, run in chosen.values()):
-        others = {
-            f"no {name}": partial(run, flags, patched(IMPORTS + patch))
-            for name, (patch, way) in chosen.items()
-            if way is run
-        }
-        ours = {"all on": partial(run, flags, patched(IMPORTS))}
-        contest(SimpleNamespace(repeats=3, skip=[]), ", ".join(others), ours, others)
+    calls = [[row] for row in translations(data, 12)]
+    for title, setup in SETUPS.items():
+        chosen = [name for name in names or LEVERS if LEVERS[name][1] == title]
+        # The default models take so much memory that only two ensembles fit at once.
+        for group in filter(None, [chosen] if "trip" in setup else [[name] for name in chosen]):
+            others = {f"no {name}": setup | {"patch": IMPORTS + LEVERS[name][0]} for name in group}
+            duel({"all on": setup} | others, {f"One sequence, {title}": calls})
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from specfed_mpi.system import resources
 SETUPS = {
     "default": {"settings": {}},
     "no draft": {"settings": {"draft": "none"}},
-    "distant": {"settings": {"workers": [SMALL, MEDIUM], "draft": SMALL}, "trip": "100ms"},
+    "distant": {"settings": {"workers": [SMALL, MEDIUM], "draft": SMALL}, "trip": "200ms"},
 }
 # Each lever has the code that turns it off, and the set-up in which it should pay.
 LEVERS = {
@@ -37,7 +37,7 @@ LEVERS = {
 
 
 def main(data, *names):
-    calls = [[row] for row in translations(data, 12)]
+    calls = [[row] for row in translations(data, 9)]
     for title, setup in SETUPS.items():
         chosen = [name for name in names or LEVERS if LEVERS[name][1] == title]
         # The default models take so much memory that only two ensembles fit at once.

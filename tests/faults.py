@@ -12,7 +12,7 @@ from pathlib import Path
 import h5py
 import psutil
 import tiny
-from mpi_jobs import Run, finish, flags, kill_tree, ranks_of, start, wait_until
+from mpi_jobs import Run, World, finish, flags, kill_tree, ranks_of, start, wait_until
 
 FAULTS = {
     "KILL": [signal.SIGKILL],
@@ -51,8 +51,7 @@ def campaign(models, folder, trials, seed, samples, share_during_start=0.25):
     """Strikes one run again and again, and starts another whenever it completes."""
     draw, tally = random.Random(seed), Counter()
     job = models | {"samples": samples, "max_new_tokens": 24, "timeout": TIMEOUT}
-    whole = finish(start(3, flags(**job, out=folder / "whole")), folder / "whole")
-    assert whole.code == 0, whole.output
+    whole = World(folder).run(**job)
     wanted = {(row["index"], row["sample"]): row for row in whole.rows}
     out, kept = folder / "struck-0", set()
 

@@ -75,7 +75,8 @@ def test_a_deadlock_ends_in_a_time_out(zoo, tmp_path):
     """The worker waits for a message that nobody sends, and so still beats."""
     saboteur = (
         "import sys, specfed_mpi.run as run, specfed_mpi.worker.host as worker\n"
-        "worker.WorkerHost.describe = lambda self, choice: self._link.receive()\n"
+        "def describe(self, specs) -> list[str]: self._link.receive()\n"
+        "worker.WorkerHost.describe = describe\n"
         "sys.exit(run.main(sys.argv[1:]))"
     )
     arguments = flags(workers=zoo.workers[0], out=tmp_path / "out", timeout=2)
@@ -86,10 +87,11 @@ def test_a_deadlock_ends_in_a_time_out(zoo, tmp_path):
 def test_one_ranks_failure_ends_the_others_downloads(zoo, tmp_path):
     stalled = (
         "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.host as host\n"
-        "host.WorkerHost.fetch = lambda s: time.sleep(3600) if s._link.rank == 1 else 1 / 0\n"
+        "def fetch(self) -> None: time.sleep(3600) if self._link.rank == 1 else 1 / 0\n"
+        "host.WorkerHost.fetch = fetch\n"
         "sys.exit(run.main(sys.argv[1:]))"
     )
-    arguments = flags(**zoo.job, out=tmp_path / "out")
+    arguments = flags(workers=zoo.workers, out=tmp_path / "out")
     result = shell(*MPIRUN, "-n", "3", sys.executable, "-c", stalled, *arguments)
     assert (result.returncode, result.stderr.count("error:")) == (1, 1), result.stderr
     assert f"({zoo.workers[1]}): ZeroDivisionError" in result.stderr

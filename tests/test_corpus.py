@@ -201,7 +201,7 @@ def test_good_files_are_not_quoted_either(tmp_path, capfd, caplog, monkeypatch):
 def test_progress_lines_are_seconds_apart(monkeypatch):
     clock, lines = iter(range(100)), []
     monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock, 100))
-    assert list(progress.Progress(lines.append).over("abcdefg", "{} of {}")) == list("abcdefg")
+    assert list(progress.ProgressLines(lines.append).over("abcdefg", "{} of {}")) == list("abcdefg")
     assert lines == ["2 of 7", "5 of 7"]
 
 

@@ -56,7 +56,9 @@ def test_shell_snippets(zoo, number, tmp_path, monkeypatch):
         if words[0] == "python":
             monkeypatch.setattr("sys.argv", words[2:])
             with pytest.raises(SystemExit, match="0"):
-                runpy.run_module(words[2], run_name="__main__")
+                runpy.run_path(
+                    ROOT / words[2].replace(".", "/") / "__main__.py", run_name="__main__"
+                )
             continue
         short = [] if {"--choices-field", "--score"} & set(words) else ["--max-new-tokens", "8"]
         workers = zoo.workers

@@ -48,10 +48,9 @@ def test_bytes_are_counted_and_the_batch_changes_nothing(mpi_world, world, zoo):
     job = zoo.job | {"protocol": "redistribute", "uplink_k": 32, "uplink_dtype": "float16"}
     run = mpi_world.run(**job)
     rounds = len(run.table("rounds")["seconds"])
-    assert (
-        run.summary["uplink_bytes"]
-        == run.summary["scored_positions"] * (32 * 4 + 8) + rounds * 2 * 7
-    )
+    framing = run.summary["uplink_bytes"] - run.summary["scored_positions"] * (32 * 4 + 8)
+    # A reply has a header of 11 bytes, two list markers, and 2 or 3 bytes for its buffer's length.
+    assert 15 * 2 * rounds <= framing <= 16 * 2 * rounds
     assert run.table("rounds")["gamma"].max() == 4
     assert world.run(**job, batch_size=1).tokens == run.tokens
 

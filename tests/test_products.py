@@ -66,7 +66,7 @@ def test_guidance_reads_one_model_with_and_without_the_context(world, zoo, tmp_p
         oracle.generate_product(job["workers"], prompts, 0, limit=8, weights=[1.5, -0.5])
     ]
     assert run.rows[0]["worker_prompts"] == ["the fox: a", "Say"]
-    assert "(rank 2):\n  '<s>[system]s" in run.output
+    assert "(worker 2):\n  '<s>[system]s" in run.output
     for number, text in enumerate(["{prompt}", "{answer} {prompt}"]):
         (tmp_path / str(number)).write_text(text)
     assert "see the answer" in world.refusal(**job, template_file=[tmp_path / "0", tmp_path / "1"])

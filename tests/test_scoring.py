@@ -100,12 +100,16 @@ def test_a_long_plain_text_is_scored_in_windows(world, tmp_path, job_on):
 
 
 def test_choices_share_their_prompt_and_the_best_is_the_answer(world, zoo, job_on, monkeypatch):
-    from specfed_mpi.models.passes.runner import Runner
+    from specfed_mpi.worker.responder import Responder
 
-    passes, add = [], Runner._run
-    monkeypatch.setattr(
-        Runner, "_run", lambda *a: passes.extend(len(batch.tokens) for batch in a[1]) or add(*a)
-    )
+    passes, respond = [], Responder.respond
+
+    def counting(responder, *messages):
+        before, replies = responder.reader.runner.rows_computed, respond(responder, *messages)
+        passes.append(responder.reader.runner.rows_computed - before)
+        return replies
+
+    monkeypatch.setattr(Responder, "respond", counting)
     choices = [" the", " fox jumps", "a b"]
     rows = [{"question": LETTERS[:200], "choices": choices, "answer": "B"}]
     (row,) = world.run(**job_on(rows, choices_field="choices", reference_field="answer")).rows

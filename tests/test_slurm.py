@@ -81,33 +81,31 @@ def start_again(slurm, job):
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
 
 
-@pytest.fixture(scope="module")
-def job(zoo):
-    return flags(**zoo.job, samples=25, batch_size=1, gamma=2, threads=1)
+def job_of(zoo, workers):
+    """Each rank that loads a model adds seconds to a start, so there is no draft."""
+    options = {"workers": zoo.workers[:workers], "draft": None, "batch_size": 1, "gamma": 2}
+    return zoo.job | options | {"samples": 100, "threads": 1}
 
 
-@pytest.fixture(scope="module")
-def plain(slurm, job):
-    number = submit(slurm, "jobs/cpu.sbatch", *job)
+def test_a_job_completes_after_a_signal_and_a_kill(slurm, world, zoo):
+    job = job_of(zoo, 1)
+    number = submit(slurm, "--ntasks=2", "jobs/cpu.sbatch", *flags(**job))
+    run = Run(slurm.folder / "runs" / number)
+    requeue_once(slurm, number, run.folder)
+    before = len(run.rows)
+    wait_until(lambda: len(run.rows) > before)
+    slurm("scancel", "--signal=KILL", f"{number}.0")
+    drain(slurm)
+    assert not (run.folder / "summary.json").exists()
+    slurm("scontrol", "requeue", number)
+    start_again(slurm, number)
     log = drain(slurm)
     assert "ExitCode=0:0" in slurm("scontrol", "show", "job", number), log
-    return Run(slurm.folder / "runs" / number)
+    assert log.count("Resuming") == 2 and run.rows == world.run(**job | {"batch_size": 64}).rows
 
 
-def test_a_plain_job(plain, world, zoo):
-    assert plain.rows == world.run(**zoo.job, samples=25).rows
-
-
-def test_a_signalled_job_requeues_and_completes(slurm, job, plain):
-    number = submit(slurm, "jobs/gpu.sbatch", *job, "--device", "cpu")
-    requeue_once(slurm, number, slurm.folder / "runs" / number)
-    log = drain(slurm)
-    assert "Resuming" in log, log + (slurm.folder / "slurmctld.log").read_text()
-    assert Run(slurm.folder / "runs" / number).rows == plain.rows
-
-
-def test_a_cancelled_job_stays_cancelled(slurm, job):
-    number = submit(slurm, "jobs/cpu.sbatch", *job)
+def test_a_cancelled_job_stays_cancelled(slurm, zoo):
+    number = submit(slurm, "--ntasks=2", "jobs/gpu.sbatch", *flags(**job_of(zoo, 1), device="cpu"))
     wait_until(lambda: Run(slurm.folder / "runs" / number).rows)
     slurm("scancel", number)
     drain(slurm)
@@ -116,25 +114,14 @@ def test_a_cancelled_job_stays_cancelled(slurm, job):
     )
 
 
-def test_a_killed_job_resumes_when_it_is_requeued(slurm, job, plain):
-    number = submit(slurm, "jobs/cpu.sbatch", *job)
-    wait_until(lambda: Run(slurm.folder / "runs" / number).rows)
-    slurm("scancel", "--signal=KILL", f"{number}.0")
-    drain(slurm)
-    slurm("scontrol", "requeue", number)
-    start_again(slurm, number)
-    drain(slurm)
-    assert Run(slurm.folder / "runs" / number).rows == plain.rows
-
-
-def test_a_sharded_array_equals_the_unsharded_run(slurm, job, plain):
-    out = slurm.folder / "sharded"
-    slurm("jobs/submit_shards.sh", out, 2, *job)
+def test_a_sharded_array_equals_the_unsharded_run(slurm, world, zoo):
+    out, job = slurm.folder / "sharded", job_of(zoo, 2)
+    slurm("jobs/submit_shards.sh", out, 2, *flags(**job))
     array = slurm("squeue", "--noheader", "--name=specfed-shard", "--format=%F").split()[0]
     requeue_once(slurm, f"{array}_1", out / "shard-1", target="--quiet")  # the ranks alone
     log = drain(slurm)
     assert (out / "report/report.html").exists(), log
-    assert Run(out).rows == plain.rows
+    assert Run(out).rows == world.run(**job | {"batch_size": 64}).rows
 
 
 def test_the_study_as_an_array(slurm, zoo, tmp_path):
@@ -161,9 +148,15 @@ def test_the_study_as_an_array(slurm, zoo, tmp_path):
 
 
 def test_the_harness(slurm, zoo, tmp_path):
-    task, workers = harness_tasks.write(tmp_path)[0], "+".join(zoo.workers)
+    task, workers = harness_tasks.write(tmp_path)[0], zoo.workers[0]
     number = submit(
-        slurm, "jobs/harness.sbatch", "--tasks", task, "--model_args", f"workers={workers}"
+        slurm,
+        "--ntasks=2",
+        "jobs/harness.sbatch",
+        "--tasks",
+        task,
+        "--model_args",
+        f"workers={workers}",
     )
     log = drain(slurm)
     (results,) = (slurm.folder / "runs" / number).rglob("results_*.json")

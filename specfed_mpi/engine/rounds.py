@@ -87,6 +87,10 @@ class Pipeline:
     def busy(self) -> set[Sequence]:
         return {sequence for pending in self.rounds for sequence in pending.sequences}
 
+    @property
+    def request_ids(self) -> set[int]:
+        return {id_ for pending in self.rounds for id_ in pending.report.tokens}
+
     def free_places(self, pacing: Pacing) -> int:
         """How many more rounds may start now.
 

@@ -63,6 +63,7 @@ class Driver:
         )
         self._rows = RowMaker(deployment.unit.describe, len(settings.workers))
         self._open: set[int] = set()  # These are the ids of this driver's requests in the engine.
+        self._counted: set[int] = set()  # These may still be in a round's report.
         self._nan_errors: dict[int, str] = {}  # These are keyed by the prompt's index.
         self.has_succeeded, self.total = False, selection.samples
         if examples := selection.one_of_each_shape(settings):
@@ -117,6 +118,8 @@ class Driver:
                         self._open.add(engine.add(new))
                 if not self._open:
                     return
+                # A request can finish before its round does.
+                self._counted = self._open | (self._counted & engine.pipeline.request_ids)
                 self._keep_alive()
                 updates = yield engine
         finally:
@@ -143,7 +146,7 @@ class Driver:
                 if update.request_id in self._open:
                     samples.append(self._sample(update))
             else:
-                report = update.only(self._open)
+                report = update.only(self._counted)
         tokens = report.tokens.total() if report else 0
         self.has_succeeded |= bool(tokens)
         on_step(samples, report)

@@ -23,7 +23,7 @@ class _Disconnected(JobEnd):
 
 def _rank_count(given: dict[str, Any]) -> int:
     """All the ranks are on this machine, so workers that can share a model always do."""
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     _, *specs = settings_from(given).model_specs()
     with disable_progress_bars():

@@ -68,7 +68,7 @@ def _without_unreliable_intervals(table: pd.DataFrame) -> pd.DataFrame:
     """Blanks the intervals that come from resampling too few prompts."""
     table = table.copy()
     for count, estimate in [("prompts", "score"), ("shared prompts", "difference")]:
-        if count in table:
+        if count in table and _INTERVALS[estimate][0] in table:
             is_unreliable = (table[count] < FEWEST_RESAMPLED) & table.get("is resampled", True)
             ends = table.columns.intersection(_INTERVALS[estimate])
             table.loc[is_unreliable.to_numpy(), ends] = float("nan")
@@ -86,7 +86,8 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         heading = _HEADINGS.get(name, name)
         if name == "difference" and table.index.nlevels == 1:
             heading = f"difference from {_label(table.index[0])}"
-        if name in _INTERVALS:
+        # A table of settings has text under names such as `score`.
+        if name in _INTERVALS and pd.api.types.is_numeric_dtype(table[name]):
             style = ("+" if name == "difference" else "") + (".4f" if is_in_bits else ".1f")
             estimates = table.reindex(columns=[name, *_INTERVALS[name]]).to_numpy()
             cells = [_estimate_cell(value, low, high, style) for value, low, high in estimates]

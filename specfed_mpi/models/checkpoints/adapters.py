@@ -62,7 +62,8 @@ def _read_factors(model: Any, adapter: Adapter) -> dict[Any, Factors]:
         for layer in (layer for layer in adapted.modules() if isinstance(layer, LoraLayer)):
             if isinstance(layer, ParamWrapper):
                 raise InputError(f"{adapter.name} targets experts, and has no weights for them.")
-            down, up = (part["default"].weight.detach() for part in (layer.lora_A, layer.lora_B))
+            parts: tuple[Any, Any] = layer.lora_A["default"], layer.lora_B["default"]
+            down, up = (part.weight.detach() for part in parts)
             if not (down.isfinite().all() and up.isfinite().all()):
                 raise InputError(f"{adapter.name} has NaN or infinite weights.")
             factors[layer.get_base_layer()] = down, up.T * layer.scaling["default"]

@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers import modeling_gguf_pytorch_utils as gguf_tensors
 from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
-from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config, read_gguf_metadata
+from transformers.integrations.gguf.gguf_config_mapping import GGUF_CONFIG_ARCHS, get_gguf_config
+from transformers.integrations.gguf.reader import read_gguf_metadata
 from transformers.modeling_gguf_pytorch_utils import get_gguf_hf_weights_map as _transformers_names
 
 from specfed_mpi.errors import InputError
@@ -250,7 +251,7 @@ def names_of_weights(*arguments: Any, **options: Any) -> dict[str, str]:
     A file adds `.weight` to a name that has no suffix in the model, such as Gemma 4's scale of each
     layer. transformers' map lacks those names.
     """
-    names = _transformers_names(*arguments, **options)
+    names: dict[str, str] = _transformers_names(*arguments, **options)
     bare = (name for name in names if not name.endswith((".weight", ".bias")))
     return {f"{name}.weight": names[name] for name in bare} | names
 
@@ -262,7 +263,7 @@ def refuse_unread_tensors(name: str, path: Path, model: Any, unexpected: Iterabl
     """
     file = _GgufFile(name, path)
     if file.architecture not in GGUF_CONFIG_ARCHS:
-        processor = gguf_tensors.TENSOR_PROCESSORS.get(
+        processor: Any = gguf_tensors.TENSOR_PROCESSORS.get(
             file.architecture, gguf_tensors.TensorProcessor
         )
         unexpected = {*file.tensor_names} - {*names_of_weights(model, processor())}

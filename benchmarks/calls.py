@@ -27,7 +27,7 @@ def threads(ensemble, lines):
             list(pool.map(ensemble.generate, rows))
 
     ratios = []
-    for repeat in range(4):
+    for repeat in range(3):
         rows = [
             {"prompt": f"Translate to German: {line}", "seed": 1} for line in lines[repeat::375][:8]
         ]

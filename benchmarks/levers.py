@@ -9,20 +9,17 @@ IMPORTS = """
 from specfed_mpi.models.passes import cache, llama
 from specfed_mpi.models.cpu import squeezed
 from specfed_mpi.transport import bell
-from specfed_mpi.protocols import exact
 from specfed_mpi.drafting import guesser, policy, scouting
 from specfed_mpi.system import resources
 """
 SETUPS = {
     "default": {"settings": {}},
     "no draft": {"settings": {"draft": "none"}},
-    "distant": {"settings": {"workers": [SMALL, MEDIUM], "draft": SMALL}, "trip": "200ms"},
+    "distant": {"settings": {"workers": [SMALL, MEDIUM], "draft": SMALL}, "trip": "100ms"},
 }
 # Each lever has the code that turns it off, and the set-up in which it should pay.
 LEVERS = {
     "scouts": ("scouting.Scouting._scouts = lambda *_: []", "no draft"),
-    "trees": ("exact._MOST_GUESSES = 1", "distant"),
-    "drafting ahead": ("policy.draft_ahead = lambda *_: None", "distant"),
     "stages": ("policy._DISTANT_SECONDS = 1e9", "distant"),
     "n-grams": ("guesser.ngram_guess = lambda *_: None", "default"),
     "prefix sharing": ("cache.BlockCache._publish = lambda *_: None", "default"),

@@ -28,8 +28,8 @@ def simulate(acceptance):
 
     def guesses(*arguments):
         return [
-            [Guess(best.token ^ (draw.random() >= acceptance), "draft", ("draft", 5))]
-            for best, *_ in real_guesses(*arguments)
+            Guess(best.token ^ (draw.random() >= acceptance), "draft", ("draft", 5))
+            for best in real_guesses(*arguments)
         ]
 
     Race.guesses = guesses

@@ -1,7 +1,6 @@
 """The scheduler and the drafting policy, driven directly over the in-process transport."""
 
 import functools
-from types import SimpleNamespace
 from unittest import mock
 
 import oracle
@@ -12,7 +11,6 @@ from bench import ARITHMETIC_BOUND, DEAR_DRAFT, DISTANT, LETTERS, MEMORY_BOUND, 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specfed_mpi.drafting import staging
 from specfed_mpi.models.passes.cache import BLOCK, blocks_for
 from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.system.resources import LogitLimits
@@ -220,7 +218,7 @@ def test_the_policy_does_not_draft_when_every_row_costs(zoo):
     assert set(bench.asked()) == {(True, True)}
 
 
-def test_a_distant_link_gets_rounds_in_flight_and_trees(zoo):
+def test_a_distant_link_gets_rounds_in_flight_for_a_batch_and_for_one_sequence(zoo):
     bench = Bench(zoo, costs=DISTANT, max_new_tokens=20, samples=12, reach=1)
     bench.add(zoo.prompts)
     in_flight = []
@@ -228,32 +226,13 @@ def test_a_distant_link_gets_rounds_in_flight_and_trees(zoo):
         bench.engine.step()
         in_flight.append(len(bench.engine.pipeline.rounds) + 1)
     assert max(in_flight) > 1 and bench.link.checks_in_flight
-    plans, plan = [], bench.engine.policy.plan
-    bench.engine.policy.plan = lambda *arguments: plans.append(plan(*arguments)) or plans[-1]
-    bench.run([{"prompt": "the fox", "n": 1}])
-    depths = [[len(at.path) for at in tree] for one in plans for tree in one.positions.values()]
-    assert any(len(set(own)) < len(own) for own in depths)
-
-
-def test_the_draft_works_ahead_only_while_a_distant_round_is_out(zoo, monkeypatch):
-    def steps_ahead(costs):
-        bench, ahead = Bench(zoo, costs=costs, batch_size=1, seed=5), []
-        guesser, draft_ahead = bench.engine.policy.guesser, bench.engine.policy.draft_ahead
-
-        def watched(*arguments):
-            before = guesser.draft.reader.runner.rows_computed
-            draft_ahead(*arguments)
-            ahead.append(guesser.draft.reader.runner.rows_computed - before)
-
-        bench.engine.policy.draft_ahead = watched
-        (sequence,) = bench.run([{"prompt": PROMPTS[3], "max_tokens": LONGEST}])
-        assert sequence.symbols == truth(tuple(zoo.workers), PROMPTS[3], 0, 0)
-        return sum(ahead)
-
-    monkeypatch.setattr(staging, "time", SimpleNamespace(perf_counter=lambda: 0))
-    assert steps_ahead(DISTANT) > steps_ahead(MEMORY_BOUND) == 0
-    monkeypatch.setattr(staging, "time", SimpleNamespace(perf_counter=lambda: float("inf")))
-    assert steps_ahead(DISTANT) == 0
+    bench.finish()
+    bench.add([{"prompt": "the fox", "n": 1}])
+    stages = []
+    while not bench.engine.is_idle:
+        bench.engine.step()
+        stages.append(sum(one.is_first_exchange for one in bench.engine.pipeline.rounds) + 1)
+    assert max(stages) > 1
 
 
 def test_the_policy_takes_repeats_over_a_dear_draft(zoo):

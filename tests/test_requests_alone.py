@@ -82,8 +82,8 @@ def test_a_guess_never_decides_whether_a_request_succeeds(models):
         for (sequence, path), run in zip(paths, runs, strict=True):
             at = len(sequence.symbols) + len(path)
             if run:
-                run[0][0].token = wanted[at] if at % 3 else models.token
-                asked.append(run[0][0].token)
+                run[0].token = wanted[at] if at % 3 else models.token
+                asked.append(run[0].token)
         return runs
 
     draft.step = guess_poison

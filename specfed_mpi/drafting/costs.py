@@ -11,9 +11,7 @@ from specfed_mpi.protocols.types import Evidence
 # chance at evidence level 0, its limit at high levels, and the share of the gap left by each level.
 _PRIORS = {
     "draft": (0.38, 1.0, 0.82),
-    "draft's rival": (0.2, 0.0, 0.75),
     "worker": (0.57, 1.0, 0.62),
-    "worker's rival": (0.22, 0.0, 0.5),
     "way": (0.45, 1.0, 0.87),
     "ngram": (-0.2, 0.8, 0.6),
 }

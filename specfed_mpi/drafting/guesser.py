@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from specfed_mpi.drafting.costs import Chances
 from specfed_mpi.drafting.sources import DraftModel, ngram_guess
-from specfed_mpi.protocols.exact import leaders
+from specfed_mpi.protocols.exact import leader
 from specfed_mpi.protocols.types import Guess
 from specfed_mpi.sequences.sequence import Generation
 from specfed_mpi.sequences.tree import Node, TreePosition
@@ -59,23 +59,21 @@ class Guesser:
         return self.draft.can_read(sequence, position.path)
 
     def adopt_answers(self, sequence: Generation) -> None:
-        """Where some workers have answered, their best symbols replace the earlier guesses."""
+        """Where some workers have answered, their best symbol replaces the earlier guesses."""
         nodes = [sequence.root]
         while nodes:
             if len((node := nodes.pop()).answers) > node.answers_rated:
-                self._replace_guesses(node, leaders(sequence.request.params, node.answers))
+                self._replace_guesses(node, leader(sequence.request.params, node.answers))
             nodes += node.children.values()
 
-    def _replace_guesses(self, node: Node, guesses: list[Guess]) -> None:
-        earlier = node.children
-        for child in earlier.values():
+    def _replace_guesses(self, node: Node, guess: Guess) -> None:
+        for child in node.children.values():
             if child.guess and child.guess.source != "worker" and not node.answers_rated:
-                self.chances.observe(child.guess.evidence, child.guess.token == guesses[0].token)
+                self.chances.observe(child.guess.evidence, child.guess.token == guess.token)
         node.answers_rated, node.is_drafted, node.is_matched = len(node.answers), True, True
-        node.children = {guess.token: earlier.get(guess.token) or Node(guess) for guess in guesses}
-        for guess in guesses:
-            if kept := node.children[guess.token].guess:
-                kept.evidence = guess.evidence
+        node.children = {guess.token: (kept := node.child(guess))}
+        if kept.guess:
+            kept.guess.evidence = guess.evidence
 
     def _suggest(self, node: Node, guess: Guess) -> Node:
         """Two sources may guess the same symbol, which then has the better evidence."""
@@ -91,14 +89,12 @@ class Guesser:
             if guess and guess.token in self.symbols.members:
                 self._suggest(position.node, guess)
 
-    def add_draft_guesses(self, positions: list[SequencePosition], with_rivals: bool) -> None:
-        """Runs the draft model once. Rivals are its second and later choices."""
+    def add_draft_guesses(self, positions: list[SequencePosition]) -> None:
+        """Runs the draft model once."""
         assert self.draft
         runs = self.draft.step([(sequence, position.path) for sequence, position in positions])
         for (_, (_, node, _)), run in zip(positions, runs, strict=True):
             node.is_drafted = True
-            for best, *rivals in run:
-                node.is_drafted, child = True, self._suggest(node, best)
-                for rival in rivals if with_rivals else ():
-                    self._suggest(node, rival)
-                node = child
+            for guess in run:
+                node.is_drafted = True
+                node = self._suggest(node, guess)

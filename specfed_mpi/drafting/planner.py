@@ -141,7 +141,7 @@ class RoundPlanner:
         if not (pays and self._has_time_to_draft(seconds)):
             return False
         self._guessing_seconds += seconds
-        guesser.add_draft_guesses(positions, with_rivals=True)
+        guesser.add_draft_guesses(positions)
         for sequence, position in positions:
             children = guesser.children(sequence, position)
             self._offer(sequence, [c for c in children if c.node not in self._unanswered])

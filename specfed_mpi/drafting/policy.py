@@ -6,7 +6,7 @@ from specfed_mpi.drafting.costs import Forecast, Load, Pacing, Timing
 from specfed_mpi.drafting.guesser import Guesser
 from specfed_mpi.drafting.planner import RoundPlanner
 from specfed_mpi.drafting.scouting import Scouting
-from specfed_mpi.drafting.staging import STAGE_ROWS, StagePlanner, draft_ahead
+from specfed_mpi.drafting.staging import STAGE_ROWS, StagePlanner
 from specfed_mpi.protocols.types import Guess
 from specfed_mpi.sequences.sequence import Generation, Plan, workers_of
 from specfed_mpi.sequences.tree import TreePosition
@@ -49,11 +49,6 @@ class Policy(ABC):
             groups += 1
         return Pacing(groups)
 
-    def draft_ahead(self, sequences: list[Generation], sent_at: float) -> None:
-        """Uses the wait for a stage that left at the time `sent_at`."""
-        trip = self.forecast.round_seconds(self.forecast.everyone, STAGE_ROWS * len(sequences))
-        draft_ahead(self.guesser, sequences, sent_at + trip)
-
     def learn_costs(self, timing: Timing) -> None:
         forecast = self.forecast
         for worker, cost in enumerate(forecast.workers):
@@ -92,7 +87,7 @@ class FixedPolicy(Policy):
     def _draft_after(self, paths: dict[Generation, list[TreePosition]]) -> None:
         ends = ((sequence, path[-1]) for sequence, path in paths.items())
         if positions := [pair for pair in ends if self.guesser.can_draft(*pair)]:
-            self.guesser.add_draft_guesses(positions, with_rivals=False)
+            self.guesser.add_draft_guesses(positions)
 
     def _plan(self, sequences: list[Generation], pacing: Pacing) -> Plan:
         guesser = self.guesser

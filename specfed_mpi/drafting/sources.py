@@ -33,7 +33,7 @@ class DraftModel:
             return False
         return state.prompt_length + sequence.cached_tokens + len(path) <= self._card.context
 
-    def step(self, paths: list[tuple[Generation, Tokens]]) -> list[list[list[Guess]]]:
+    def step(self, paths: list[tuple[Generation, Tokens]]) -> list[list[Guess]]:
         """Returns the guesses after each path, as `Reader.draft` does."""
         began, reader, before = time.perf_counter(), self.reader, self.reader.runner.rows_computed
         for sequence in dict(paths):

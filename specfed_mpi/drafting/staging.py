@@ -3,21 +3,16 @@
 Each stage goes on from the guesses of those still in flight, as if they were right.
 """
 
-import heapq
-import time
-
 from specfed_mpi.drafting.costs import Forecast
-from specfed_mpi.drafting.guesser import Guesser, SequencePosition
+from specfed_mpi.drafting.guesser import Guesser
 from specfed_mpi.drafting.planner import RoundPlanner
-from specfed_mpi.sequences.request import DRAFT
 from specfed_mpi.sequences.sequence import Generation
 from specfed_mpi.sequences.tree import TreePosition
 
 STAGE_ROWS = 4  # A stage has about this many rows for each sequence.
 _GROWTH = 1.3  # A stage may take the workers this many times as long as a single row.
 # A stage drafts deeper before it takes a position below this share of the best undrafted chance.
-_RIVAL_SHARE = 0.5
-_LEAST_CHANCE_AHEAD = 0.02  # An idle draft model spends its time on positions above this chance.
+_SIDE_BRANCH_SHARE = 0.5
 
 
 class StagePlanner(RoundPlanner):
@@ -53,27 +48,4 @@ class StagePlanner(RoundPlanner):
     def _least_chance_before_drafting(self) -> float:
         positions = (*self._unanswered.values(), *self._candidates.values())
         chances = (pair[1].survival for pair in positions if self._guesser.can_draft(*pair))
-        return _RIVAL_SHARE * max(chances, default=0.0)
-
-
-def _undrafted(guesser: Guesser, sequence: Generation) -> list[SequencePosition]:
-    found, positions = [], [TreePosition((), sequence.root)]
-    while positions:
-        if (position := positions.pop()).survival >= _LEAST_CHANCE_AHEAD:
-            if len(position.path) < sequence.guess_room and guesser.can_draft(sequence, position):
-                found.append((sequence, position))
-            positions += guesser.children(sequence, position)
-    return found
-
-
-def draft_ahead(guesser: Guesser, sequences: list[Generation], until: float) -> None:
-    """Drafts while the server would only wait, so that the next stage can leave at once."""
-    read = [s for s in sequences if DRAFT in s.models and s.models[DRAFT].is_admitted]
-    for sequence in read:
-        guesser.adopt_answers(sequence)
-    while guesser.draft:
-        found = (pair for sequence in read for pair in _undrafted(guesser, sequence))
-        best = heapq.nlargest(STAGE_ROWS * len(read), found, key=lambda pair: pair[1].survival)
-        if not best or time.perf_counter() + guesser.draft.cost(len(best)) / 2 > until:
-            return
-        guesser.add_draft_guesses(best, with_rivals=True)
+        return _SIDE_BRANCH_SHARE * max(chances, default=0.0)

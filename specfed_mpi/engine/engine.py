@@ -111,11 +111,6 @@ class Engine:
             self._draft_seconds += time.perf_counter() - began
             if not self._send(group, plan, ready):
                 break
-        if pacing.stages > 1 and pipeline.rounds:
-            began = time.perf_counter()
-            writing = [s for s in active if isinstance(s, Generation) and s.can_be_drafted]
-            self.policy.draft_ahead(writing, pipeline.rounds[0].exchange.timing.sent_at)
-            self._draft_seconds += time.perf_counter() - began
 
     def _finish_exchange(self) -> list[Update]:
         """Collects replies, verifies and commits. A round goes on while it has more to ask."""

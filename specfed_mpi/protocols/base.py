@@ -10,9 +10,6 @@ class WorkerHalf(Protocol):
     def answer(self, draws: Draws, width: int) -> list[bytes]:
         """Returns the bytes to send for each position. A first ask has width 1."""
 
-    def guesses(self, draws: Draws) -> list[list[Guess]]:
-        """Returns each position's guesses. A worker guesses only when symbols are bytes."""
-
     def pack(self, answers: list[bytes]) -> bytes: ...
 
 
@@ -25,8 +22,8 @@ class ServerHalf(Protocol):
 
     def unpack(self, data: bytes, count: int) -> list[Any]: ...
 
-    def guesses(self, draws: Draws) -> list[list[Guess]]:
-        """Returns guesses for each position of a model's logits, the best first."""
+    def guesses(self, draws: Draws) -> list[Guess]:
+        """Returns a guess for each position of a model's logits."""
 
     def decide(self, position: PositionAnswers) -> Verdict | list[Need]:
         """Returns the ensemble's token, or the second asks that are needed to find it."""

@@ -29,15 +29,13 @@ from specfed_mpi.protocols.types import (
     SamplingParams,
     Verdict,
     evidence_of,
-    ranked,
+    rated,
 )
 from specfed_mpi.transport.set_up import RaceConfig
 from specfed_mpi.transport.wire import Wire
 
 ASKS = 4  # A position is asked for at most this many times.
 _GROWTH = 8  # Each ask multiplies the reach and the cap by this.
-# A position gets at most this many guesses, which score within this factor of the best.
-_MOST_GUESSES, _GUESS_REACH = 4, 50.0
 _LEAST_SCORE = np.float32(1e-30)
 _LONGEST_CPU_LIST = 256  # The CPU kernel sorts by insertion, which is slow for longer lists.
 
@@ -94,13 +92,13 @@ def _standings(params: SamplingParams, answers: Answers) -> tuple[int, float, di
     return best, lows[best], rivals
 
 
-def leaders(params: SamplingParams, answers: Answers) -> list[Guess]:
-    """Guesses the token from the workers that have answered so far. The best guess is first."""
+def leader(params: SamplingParams, answers: Answers) -> Guess:
+    """Guesses the token from the workers that have answered so far."""
     if params.sampling.is_product:
         token, lead = product.leader(params, answers)
-        return [Guess(token, "worker", evidence_of("worker", lead))]
-    lows = sorted(_lower_bounds(params, answers)[0].items(), key=lambda pair: -pair[1])
-    return ranked("worker", lows[:_MOST_GUESSES], max(_standings(params, answers)[2].values()))
+        return Guess(token, "worker", evidence_of("worker", lead))
+    best, low, rivals = _standings(params, answers)
+    return rated(best, "worker", low, max(rivals.values()))
 
 
 def winner(params: SamplingParams, answers: Answers) -> int | None:
@@ -187,13 +185,10 @@ class Race:
     def unpack(self, data: bytes, count: int) -> list[Candidates]:
         return self.wire.decode_candidates(data)
 
-    def guesses(self, draws: Draws) -> list[list[Guess]]:
+    def guesses(self, draws: Draws) -> list[Guess]:
         draws = product.shaped(draws, 0) if draws.sampling.is_product else draws
-        best = self._best(draws, _GUESS_REACH, min(_MOST_GUESSES, len(draws.ids)))
-        return [
-            ranked("draft", list(zip(tokens[:count], scores, strict=False)), scores[1])
-            for scores, tokens, count in zip(*(part.tolist() for part in best), strict=True)
-        ]
+        scores, tokens, _ = (part.tolist() for part in self._best(draws, 1.0, 1))
+        return [rated(ids[0], "draft", *row[:2]) for ids, row in zip(tokens, scores, strict=True)]
 
     def _outcome(self, position: PositionAnswers) -> int | list[Need]:
         if position.params.sampling.is_product:

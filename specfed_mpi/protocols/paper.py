@@ -59,10 +59,6 @@ class Uplink:
     def answer(self, draws: Draws, width: int) -> list[bytes]:
         return [self._compressors[draws.worker].encode(row) for row in _distributions(draws)]
 
-    def guesses(self, draws: Draws) -> list[list[Guess]]:
-        """Only workers on bytes guess, and the paper's protocols run on tokens."""
-        return [[] for _ in draws.places]
-
     def pack(self, answers: list[bytes]) -> bytes:
         return encode_payloads(answers)
 
@@ -115,11 +111,11 @@ class Speculation:
     def unpack(self, data: bytes, count: int) -> list[bytes]:
         return decode_payloads(data, count)
 
-    def guesses(self, draws: Draws) -> list[list[Guess]]:
+    def guesses(self, draws: Draws) -> list[Guess]:
         distributions = _distributions(draws)
         columns = _draw(distributions, draws.places, Stream.DRAFT, not draws.sampling.temperature)
         return [
-            [Guess(token, "draft", ("draft", 0), q)]
+            Guess(token, "draft", ("draft", 0), q)
             for token, q in zip(self._ids[columns].tolist(), distributions, strict=True)
         ]
 

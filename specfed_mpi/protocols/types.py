@@ -128,16 +128,8 @@ def evidence_of(source: str, lead: float) -> Evidence:
     return source, int(min(2 * lead, EVIDENCE_LEVELS))
 
 
-def ranked(source: str, scores: list[tuple[int, float]], runner_up: float) -> list[Guess]:
-    """Turns (token, score) pairs, the best first, into guesses.
-
-    The best guess is rated by its lead over `runner_up`, and each other by its lag behind the best.
-    """
-    (token, best), *others = scores
-    return [Guess(token, source, evidence_of(source, lead_of(best, runner_up)), None, best)] + [
-        Guess(rival, source, evidence_of(f"{source}'s rival", lead_of(best, score)))
-        for rival, score in others
-    ]
+def rated(token: int, source: str, score: float, runner_up: float) -> Guess:
+    return Guess(token, source, evidence_of(source, lead_of(score, runner_up)), None, score)
 
 
 def id_type(id_limit: int) -> np.dtype[Any]:

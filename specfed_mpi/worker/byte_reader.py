@@ -203,10 +203,10 @@ class ByteReader(Reader):
             if not going:
                 break
             rows = self._rows([(way.slot, way.readings[-1]) for way in going])
-            for way, guesses in zip(going, self.apply(rows, guessing), strict=True):
-                if not guesses:
+            for way, guess in zip(going, self.apply(rows, guessing), strict=True):
+                if not guess:
                     continue
-                reading, guess = way.readings[-1], guesses[0]
+                reading = way.readings[-1]
                 # A cut that has not been run may favour any byte, so it counts as a rival.
                 if rival := sum(cut.weight for cut in reading.unrun) / reading.total:
                     if rival >= guess.score:
@@ -219,16 +219,17 @@ class ByteReader(Reader):
             going = [way for way in going if len(way.readings) > step and way.readings[-1].total]
         return ways
 
-    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[list[Guess]]]:
+    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[Guess]]:
         texts = [(slot, self._texts[slot].committed + bytes(path)) for slot, path, _ in paths]
         self._read([(slot, text, len(text)) for slot, text in texts])
         starts = [(slot, self._texts[slot].readings[text]) for slot, text in texts]
-        return [[[guess] for guess in way.guesses] for way in self._ways(starts, guessing)]
+        return [way.guesses for way in self._ways(starts, guessing)]
 
     def answer(
-        self, paths: list[Path], answering: Answering, guessing: Guessing
+        self, paths: list[Path], answering: Answering, guessing: Guessing | None
     ) -> list[PathAnswers]:
         """Answers the positions that a pass covers, then those on the model's way from a fork."""
+        assert guessing
         goals = []
         for slot, guessed, _ in paths:
             committed = self._texts[slot].committed
@@ -245,8 +246,8 @@ class ByteReader(Reader):
             text = goals[number][1]
             pairs = zip(along_path, islice(choices, len(along_path)), strict=True)
             agrees = [
-                not guesses or text[len(reading.text) :][:1] == bytes([guesses[0].token])
-                for (_, reading), guesses in pairs
+                not guess or text[len(reading.text) :][:1] == bytes([guess.token])
+                for (_, reading), guess in pairs
             ]
             if False in agrees:  # The fork is where the model first prefers another byte.
                 forks[number] = agrees.index(False)

@@ -21,7 +21,7 @@ from specfed_mpi.system.resources import logit_limits
 from specfed_mpi.transport.wire import Cover
 
 Result = TypeVar("Result")
-Guessing = Callable[[Draws], list[list[Guess]]]
+Guessing = Callable[[Draws], list[Guess]]
 Answering = Callable[[Draws], list[bytes]]
 
 
@@ -114,16 +114,13 @@ class Reader(ABC):
 
     @abstractmethod
     def answer(
-        self, paths: list[Path], answering: Answering, guessing: Guessing
+        self, paths: list[Path], answering: Answering, guessing: Guessing | None
     ) -> list[PathAnswers]:
         """Runs the model over the paths, and turns each position's logits into an answer."""
 
     @abstractmethod
-    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[list[Guess]]]:
-        """Gives a run of positions after each path, with the guesses at each, the best first.
-
-        A position follows the best guess of the one before. A run is empty if the logits are NaN.
-        """
+    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[Guess]]:
+        """Gives a run of guesses after each path. A run is empty if the logits are NaN."""
 
     @abstractmethod
     def read_texts(self, texts: dict[int, Tokens]) -> Iterator[torch.Tensor]:

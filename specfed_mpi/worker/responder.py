@@ -18,7 +18,7 @@ from specfed_mpi.protocols.types import WHOLE, Draws, Need, NoiseKey, Sampling, 
 from specfed_mpi.transport.messages import Audience, Message, Question, Topic, WorkerReply
 from specfed_mpi.transport.set_up import Assignment, RaceConfig
 from specfed_mpi.transport.wire import Wire, encode_covers
-from specfed_mpi.worker.reader import At, Path, Reader, Rows, WorkerSequence, unless_nan
+from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows, WorkerSequence, unless_nan
 from specfed_mpi.worker.retrieving import BuiltPrompt, Retriever
 from specfed_mpi.worker.weighing import weigh
 
@@ -62,10 +62,10 @@ class Responder:
         self._wire, self._piece = Wire(assignment.reader.id_limit), assignment.reader.prompt_piece
         self._built: dict[int, BuiltPrompt] = {}  # These are keyed by the reader's slot.
         self._protocol: WorkerHalf
+        self._guessing: Guessing | None = None  # Only `exact` runs on bytes, where workers guess.
         if isinstance(config := assignment.protocol, RaceConfig):
-            self._protocol = Race(
-                self._wire, config.reach, config.cap, reader.ids, config.uses_triton
-            )
+            race = Race(self._wire, config.reach, config.cap, reader.ids, config.uses_triton)
+            self._protocol, self._guessing = race, race.guesses
         else:
             self._protocol = Uplink(config, len(reader.ids))
         self._first_answer = partial(self._protocol.answer, width=1)
@@ -160,7 +160,7 @@ class Responder:
         return paths
 
     def _answer_paths(self, paths: list[Path], replies: list[WorkerReply]) -> None:
-        found = self.reader.answer(paths, self._first_answer, self._protocol.guesses)
+        found = self.reader.answer(paths, self._first_answer, self._guessing)
         by_worker = self._by_worker(zip((path.slot for path in paths), found, strict=True))
         for reply, parts in zip(replies, by_worker, strict=True):
             answers, reply.failed_positions = _without_gaps([a for p in parts for a in p.answers])

@@ -72,7 +72,7 @@ class TokenReader(Reader):
         return map(self._hold, self._passes(feeds, at))
 
     def answer(
-        self, paths: list[Path], answering: Answering, guessing: Guessing
+        self, paths: list[Path], answering: Answering, guessing: Guessing | None
     ) -> list[PathAnswers]:
         feeds = []
         for slot, guessed, wanted in paths:
@@ -106,7 +106,7 @@ class TokenReader(Reader):
             tokens = chain.from_iterable(map(self._translate, symbols))
             self._translated[slot] = (*self._translated.get(slot, ()), *tokens)
 
-    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[list[Guess]]]:
+    def draft(self, paths: list[Path], guessing: Guessing) -> list[list[Guess]]:
         assert self._translate
         feeds, at = [], []
         for slot, guessed, _ in paths:
@@ -119,7 +119,7 @@ class TokenReader(Reader):
                 At(slot, len(sequence.committed) + len(guessed), sequence.committed + guessed)
             )
         found = (one for rows in self._passes(feeds, at) for one in self.apply(rows, guessing))
-        return [[guesses] if guesses else [] for guesses in found]
+        return [[guess] if guess else [] for guess in found]
 
     def _adjusted(self, logits: torch.Tensor, at: list[At]) -> torch.Tensor:
         contexts = []

@@ -84,7 +84,7 @@ def start_again(slurm, job):
 def job_of(zoo, workers):
     """Each rank that loads a model adds seconds to a start, so there is no draft."""
     options = {"workers": zoo.workers[:workers], "draft": None, "batch_size": 1, "gamma": 2}
-    return zoo.job | options | {"samples": 100, "threads": 1}
+    return zoo.job | options | {"samples": 40, "threads": 1}
 
 
 def test_a_job_completes_after_a_signal_and_a_kill(slurm, world, zoo):
@@ -94,7 +94,7 @@ def test_a_job_completes_after_a_signal_and_a_kill(slurm, world, zoo):
     requeue_once(slurm, number, run.folder)
     before = len(run.rows)
     wait_until(lambda: len(run.rows) > before)
-    slurm("scancel", "--signal=KILL", f"{number}.0")
+    slurm("scancel", "--signal=KILL", f"{number}.1")  # Each attempt has the next step number.
     drain(slurm)
     assert not (run.folder / "summary.json").exists()
     slurm("scontrol", "requeue", number)

@@ -1,4 +1,4 @@
-"""Library calls that arrive side by side: python benchmarks/calls.py DATA"""
+"""Library calls that arrive side by side: python benchmarks/calls.py DATA [CASE …]"""
 
 import statistics
 import sys
@@ -27,10 +27,11 @@ def threads(ensemble, lines):
             list(pool.map(ensemble.generate, rows))
 
     ratios = []
-    for repeat in range(3):
+    for repeat in range(4):
         rows = [
             {"prompt": f"Translate to German: {line}", "seed": 1} for line in lines[repeat::375][:8]
         ]
+        ensemble.generate(rows)  # Both ways then find the same prompts in the cache.
         ways = [ensemble.generate, from_threads][:: 1 if repeat % 2 else -1]
         seconds = {way: seconds_of(way, rows) for way in ways}
         ratios.append(seconds[from_threads] / seconds[ensemble.generate])
@@ -62,9 +63,11 @@ def long_prompt(ensemble, lines):
     )
 
 
+CASES = {"threads": threads, "long_prompt": long_prompt}
+
 if __name__ == "__main__":
     lines = Path(sys.argv[1], "newstest2014.en").read_text().splitlines()
     with Ensemble(workers=[SMALL, MEDIUM], draft=SMALL, max_new_tokens=48) as ensemble:
         ensemble.generate("Hello")
-        threads(ensemble, lines)
-        long_prompt(ensemble, lines)
+        for case in sys.argv[2:] or CASES:
+            CASES[case](ensemble, lines)

@@ -51,7 +51,7 @@ def test_shell_snippets(zoo, number, tmp_path, monkeypatch):
     snippet = snippets("docs/recipes.md", "sh")[number].replace("\\\n", "")
     for seed, name in enumerate(dict.fromkeys(re.findall(r"adapters/\w+", snippet))):
         tiny.save_lora(tmp_path / name, zoo.draft, seed)
-    for line in re.sub(r"HuggingFaceTB/\S+", zoo.draft, snippet).splitlines():
+    for line in re.sub(r"(HuggingFaceTB|EleutherAI)/\S+|gpt2", zoo.draft, snippet).splitlines():
         words = shlex.split(line)
         if words[0] == "python":
             monkeypatch.setattr("sys.argv", words[2:])
@@ -64,6 +64,8 @@ def test_shell_snippets(zoo, number, tmp_path, monkeypatch):
         workers = zoo.workers
         if "--documents" in words:  # The passages need a longer context.
             workers = [tiny.save(tmp_path / "long", tiny.build(max_position_embeddings=2048))] * 2
+        if "--uplink-k" in words:  # The tiny models have 300 tokens, and no default draft.
+            short += ["--uplink-k", "32", "--draft", zoo.draft]
         arguments = ["--workers", *workers, *words[6:], *short]
         outcome = driver.run(arguments, LocalLink(int(words[2]), WorkerHost))
         assert outcome["code"] == 0 and "Not run" not in outcome["output"], outcome["output"]

@@ -21,6 +21,21 @@ _SPARE = 3  # Asking for this many extra entries usually saves a second ask.
 _GROWTH = 4  # An ask that was too narrow is repeated this many times as wide.
 
 
+def tempered(logits: torch.Tensor, temperatures: list[float]) -> torch.Tensor:
+    """Divides each row of `logits` [positions, V] by its temperature."""
+    if set(temperatures) == {1.0}:
+        return logits
+    return logits / logits.new_tensor(temperatures)[:, None]
+
+
+def first_width(params: SamplingParams, top: int) -> int:
+    """How many entries a worker first sends for each position of a given text.
+
+    Even with no `top` it sends its likeliest symbol, which mostly settles `is_greedy`.
+    """
+    return top + _SPARE if top and not params.sampling.is_product else 1
+
+
 def look_up(logits: torch.Tensor, ids: NDArray[np.int64], needs: list[Need]) -> list[Candidates]:
     """Runs on a worker, and answers one need for each row of `logits` [positions, V].
 

@@ -18,6 +18,12 @@ class Window:
     cached_tokens: int  # The symbols take at most this many tokens in any model's cache.
     output_tokens: int  # They are this many of the first worker's tokens.
     found: list[Likelihoods] = field(default_factory=list)
+    teacher_top_k: int = 0
+
+    @property
+    def top(self) -> int:
+        """This many of the ensemble's likeliest symbols are wanted at each position."""
+        return max(self.request.logprobs or 0, self.teacher_top_k)
 
     @property
     def is_greedy(self) -> bool:

@@ -1,14 +1,20 @@
 """Writes each engine step's finished samples and metrics to the run's folder."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specfed_mpi.job.rows import SampleRows, round_row
+from specfed_mpi.records import folder as folders
 from specfed_mpi.records.generations import GenerationLog
-from specfed_mpi.records.metrics import MetricsWriter
+from specfed_mpi.records.manifest import Manifest
+from specfed_mpi.records.metrics import MetricsWriter, keep_only
+from specfed_mpi.records.schema import FORMAT_VERSION
 
 if TYPE_CHECKING:
+    from specfed_mpi.engine.engine import Engine
     from specfed_mpi.engine.rounds import RoundReport
 
 
@@ -37,3 +43,17 @@ class Recorder:
             row["record_seconds"] = now - began + self._flush_seconds - flushed
             row["seconds"], self._round_began = now - self._round_began, now
             self._metrics.add(("rounds", [row | {"attempt": self._attempt}]))
+
+
+@contextmanager
+def recording(
+    folder: Path, manifest: Manifest, log: GenerationLog, engine: "Engine"
+) -> Iterator[Recorder]:
+    """Opens a claimed folder's files for the last of the manifest's attempts."""
+    with folders.writing(folder):
+        folders.begin(folder, manifest)
+        log.open()
+        keep_only(folder, log.earlier, manifest)
+        with closing(MetricsWriter(folder, {"format_version": FORMAT_VERSION})) as writer:
+            attempt = len(manifest["attempts"]) - 1
+            yield Recorder(log, writer, attempt, engine.policy.forecast.critical_path)

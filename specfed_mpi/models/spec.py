@@ -10,5 +10,5 @@ class ModelSpec:
     dtype: str = "auto"
     gpu_mode: str = "auto"
     allow_pickle: bool = False
-    # Of the run that is being resumed.
-    revision: str = ""
+    revision: str = ""  # A resumed run names the revision that it began with.
+    is_audited: bool = False  # An audit measures small errors, so `auto` must not round on a CPU.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from specfed_mpi.engine.rounds import Ask, PendingRound
 from specfed_mpi.errors import RequestFailed
 from specfed_mpi.protocols.base import ServerHalf
-from specfed_mpi.protocols.likelihoods import Inquiry, Likelihoods, inquiry_for
+from specfed_mpi.protocols.likelihoods import Inquiry, Likelihoods, first_width, inquiry_for
 from specfed_mpi.protocols.types import Answers, Guess, Need, Verdict
 from specfed_mpi.sequences.scoring import WindowSequence
 from specfed_mpi.sequences.sequence import Generation, Sequence
@@ -22,8 +22,8 @@ _WHOLE_BYTES_AT_ONCE = 2**25  # One exchange may carry this much of whole distri
 
 
 def ask_for_text(sequence: WindowSequence) -> Ask:
-    """Each worker also sends its likeliest symbol, which mostly settles `is_greedy`."""
-    needs = [Need(worker, 1, tuple(sequence.window.symbols)) for worker in sequence.workers]
+    width = first_width(sequence.request.params, sequence.window.top)
+    needs = [Need(worker, width, tuple(sequence.window.symbols)) for worker in sequence.workers]
     return Ask(sequence, Topic.GIVEN_TEXT, 0, needs)
 
 
@@ -91,7 +91,7 @@ class Verifier:
     ) -> None:
         request, inquiries = sequence.request, []
         for symbol, answers in zip(sequence.window.symbols, by_position, strict=True):
-            inquiries.append(inquiry_for(request.params, symbol, request.logprobs or 0, self._ids))
+            inquiries.append(inquiry_for(request.params, symbol, sequence.window.top, self._ids))
             inquiries[-1].hear(answers)
         # `is_greedy` needs every position's likeliest symbol only if none is known to differ.
         may_be_greedy = not any(inquiry.is_surely_beaten() for inquiry in inquiries)

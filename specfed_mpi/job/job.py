@@ -3,7 +3,6 @@
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import closing
 from copy import copy
 from datetime import datetime
 from functools import cache
@@ -20,10 +19,9 @@ from specfed_mpi.errors import InputError, Stopped
 from specfed_mpi.job import resuming
 from specfed_mpi.job.console import Console, show_summary
 from specfed_mpi.job.driving import Driver, Task, run_alone
-from specfed_mpi.job.recorder import Recorder
+from specfed_mpi.job.recorder import recording
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records import folder as folders
-from specfed_mpi.records import metrics
 from specfed_mpi.records.generations import GenerationLog, read_generations
 from specfed_mpi.records.manifest import Manifest, model_difference, read_manifest
 from specfed_mpi.records.schema import FORMAT_VERSION
@@ -40,6 +38,27 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "numba", "numpy", "mpi4py",
 @cache
 def _library_versions() -> dict[str, str]:
     return {name: version(name) for name in _LIBRARIES}
+
+
+def describe_attempt(
+    settings: Settings, deployment: "Deployment", began: float, is_cold: bool
+) -> dict[str, Any]:
+    """Gives an entry for run.json's `attempts`. Loading started at the time `began`."""
+    library = deployment.federation.link.library
+    hosts = [machine.host for machine in deployment.machines]
+    versions = {"specfed_mpi": specfed_mpi.__version__, "mpi": library}
+    return {
+        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "load_seconds": time.time() - began,
+        "hosts": [hosts[0], *deployment.federation.by_worker(hosts[1:])],
+        "threads": deployment.resources.threads,
+        "turns": deployment.resources.turns,
+        "placement": deployment.federation.placement,
+        "cold_cache": is_cold,
+        "batch_size": deployment.resources.batch_size,
+        "versions": versions | _library_versions(),
+        "settings": settings.model_dump(include=SPEED_SETTINGS | EXACT_SPEED_SETTINGS),
+    }
 
 
 def run_job(settings: Settings, link: Link, stop: StopSignal, command: list[str]) -> None:
@@ -126,23 +145,6 @@ class Job:
             return str(earlier["date"])
         return folders.shared_date(self._out, today) if self._settings.shard else today
 
-    def _attempt(self, deployment: "Deployment", is_cold: bool) -> dict[str, Any]:
-        library = deployment.federation.link.library
-        hosts = [machine.host for machine in deployment.machines]
-        versions = {"specfed_mpi": specfed_mpi.__version__, "mpi": library}
-        return {
-            "started": datetime.now().astimezone().isoformat(timespec="seconds"),
-            "load_seconds": time.time() - self._began,
-            "hosts": [hosts[0], *deployment.federation.by_worker(hosts[1:])],
-            "threads": deployment.resources.threads,
-            "turns": deployment.resources.turns,
-            "placement": deployment.federation.placement,
-            "cold_cache": is_cold,
-            "batch_size": deployment.resources.batch_size,
-            "versions": versions | _library_versions(),
-            "settings": self._settings.model_dump(include=SPEED_SETTINGS | EXACT_SPEED_SETTINGS),
-        }
-
     def _run(
         self, log: GenerationLog, deployment: "Deployment", earlier: Manifest | None, date: str
     ) -> Task[None]:
@@ -179,18 +181,11 @@ class Job:
         ):
             engine.reset()
         attempts = earlier["attempts"] if earlier else []
-        manifest["attempts"] = [*attempts, self._attempt(deployment, is_cold)]
+        attempt = describe_attempt(settings, deployment, self._began, is_cold)
+        manifest["attempts"] = [*attempts, attempt]
+        with recording(folder, manifest, log, engine) as recorder:
+            yield from driver.run(recorder.record, log.earlier)
         with folders.writing(folder):
-            folders.begin(folder, manifest)
-            log.open()
-            metrics.keep_only(folder, log.earlier, manifest)
-            with closing(
-                metrics.MetricsWriter(folder, {"format_version": FORMAT_VERSION})
-            ) as writer:
-                recorder = Recorder(
-                    log, writer, len(attempts), engine.policy.forecast.critical_path
-                )
-                yield from driver.run(recorder.record, log.earlier)
             summary = folders.finish(folder, manifest, [(folder, 0)])
         if self._is_whole_job:
             driver.refuse_broken_model(least_prompts=1)

@@ -48,8 +48,8 @@ class LaunchedRanks:
         if not _in_use.acquire(blocking=False):
             raise InputError("These ranks hold another ensemble. Close that first.")
         self._owner_pid, self._stop = os.getpid(), StopSignal()
-        self._caller = Caller(lambda call: self._server.inbox.put(call))
-        self._server = CallServer(self._caller.deliver)
+        self.caller = Caller(lambda call: self._server.inbox.put(call))
+        self._server = CallServer(self.caller.deliver)
         session = Session(link, self._stop, self._server.emit)
 
         def serve_and_unload() -> None:
@@ -68,11 +68,11 @@ class LaunchedRanks:
 
     def call(self, method: str, *arguments: Any) -> Generator[str, None, Any]:
         refuse_forked_child(self._owner_pid)
-        return self._caller.call(method, *arguments)
+        return self.caller.call(method, *arguments)
 
     def close(self) -> None:
         if os.getpid() == self._owner_pid:
-            self._caller.end(partial(JobEnd, CLOSED))
+            self.caller.end(partial(JobEnd, CLOSED))
             self._stop.received = True
             self._server.inbox.put(None)
             self._thread.join()

@@ -50,11 +50,11 @@ class SpawnedRanks:
     def __init__(self, given: dict[str, Any]) -> None:
         self._ranks, self._outbox = RankProcesses(_rank_count(given)), SimpleQueue[Call | None]()
         connection, self._after_death = self._ranks.connection, threading.Lock()
-        self._caller = Caller(self._outbox.put)
+        self.caller = Caller(self._outbox.put)
         self._stop_sending = weakref.finalize(self, self._outbox.put, None)
         try:
             threading.Thread(target=_send, args=(connection, self._outbox), daemon=True).start()
-            threading.Thread(target=_listen, args=(connection, self._caller), daemon=True).start()
+            threading.Thread(target=_listen, args=(connection, self.caller), daemon=True).start()
             is_live = "ipykernel" in sys.modules or sys.stderr.isatty()
             result_of(self.call("load", given, is_live, []))
         except BaseException:
@@ -64,12 +64,12 @@ class SpawnedRanks:
     def call(self, method: str, *arguments: Any) -> Generator[str, None, Any]:
         refuse_forked_child(self._ranks.owner_pid)
         try:
-            return (yield from self._caller.call(method, *arguments))
+            return (yield from self.caller.call(method, *arguments))
         except _Disconnected:
             with self._after_death:
                 raise self._ranks.end_after_death() from None
 
     def close(self) -> None:
-        self._caller.end(partial(JobEnd, CLOSED))
+        self.caller.end(partial(JobEnd, CLOSED))
         self._ranks.close()
         self._stop_sending()

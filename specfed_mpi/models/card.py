@@ -25,6 +25,9 @@ class Card:
     head_size: int
     generation_config: dict[str, Any]
     warnings: tuple[str, ...]
+    # A site applies its chat template itself, so its card holds only a stand-in for that.
+    is_site: bool = False
+    has_documents: bool = False  # This is set only for a site. The settings give a rank's.
 
     def to_json(self) -> dict[str, Any]:
         """Returns plain JSON data, from which another host rebuilds the card without the model."""

@@ -24,6 +24,12 @@ class Sample:
     reference: Any = None
     id: Any = None
     error: str | None = None
+    parsed: Any = None
+    choice_probabilities: dict[str, float] | None = None
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    took_part: list[int] | None = None
     weights: list[float] | None = None
     sources: list[dict[str, Any]] | None = None
     unsupported: bool = False

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from specfed_mpi.command_line import overridden, settings_from
 from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.row_settings import UNSUPPORTED, respelled
@@ -26,6 +28,8 @@ def _as_data(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
     for method in ("tolist", "model_dump", "isoformat"):  # arrays, OpenAI's messages, dates
         if hasattr(value, method):
             return getattr(value, method)()

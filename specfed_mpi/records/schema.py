@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 FORMAT_VERSION = 3
 FINISH_REASONS = ("stop", "length", "error")
-SOURCES = ("none", "draft", "ngram", "worker")
+SOURCES = ("none", "draft", "ngram", "worker", "grammar")
 
 
 class Column(NamedTuple):
@@ -45,7 +45,7 @@ TABLES = {
         "token": Column("i4", "id", "the generated token"),
         "text_end": Column("i4", "characters", "where the token ends in the text"),
         "from_draft": Column("?", "flag", "a drafted token was accepted here"),
-        "source": Column("i1", "code", "drafted by 0 nobody, 1 draft model, 2 n-gram, 3 worker"),
+        "source": Column("i1", "code", "from 0 nobody, 1 draft, 2 n-gram, 3 worker, 4 grammar"),
         "draft_position": Column("i2", "tokens", "place in the draft, from 1; 0 if undrafted"),
         "entries": Column("i4", "entries", "token ids sent; -1 for a custom scheme", _WORKER),
         "asks": Column("i1", "count", "asks needed to decide the token"),

@@ -4,7 +4,7 @@ import argparse
 import difflib
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
@@ -32,7 +32,8 @@ def _is_list(name: str) -> bool:
     return name in PER_WORKER_SETTINGS or get_origin(Settings.model_fields[name].annotation) is list
 
 
-def build_parser(program: str, description: str) -> Parser:
+def build_parser(program: str, description: str, without: Container[str] = ()) -> Parser:
+    """The settings in `without` get no flag."""
     parser = Parser(
         prog=program,
         usage="%(prog)s [--config FILE.toml] [flags]",
@@ -43,6 +44,8 @@ def build_parser(program: str, description: str) -> Parser:
     parser.add_argument("--config", metavar="FILE", help="TOML with these names; flags override it")
     groups: dict[str, Any] = {}
     for name, field in Settings.model_fields.items():
+        if name in without:
+            continue
         title = group_of(name)
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
@@ -120,14 +123,18 @@ def _unescaped(text: str) -> str:
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
 
 
-def parse_settings(parser: Parser, arguments: list[str]) -> Settings:
+def parse_flags(parser: Parser, arguments: list[str]) -> dict[str, Any]:
     parsed, unknown = parser.parse_known_args(arguments)
     if unknown:
-        hint = _suggestion(unknown[0], map(flag, Settings.model_fields))
+        hint = _suggestion(unknown[0], re.findall(r"^  (--[\w-]+)", parser.format_help(), re.M))
         raise InputError(f"'{unknown[0]}' is not a flag. {hint}")
     flags = vars(parsed)
     if "stop" in flags:
         flags["stop"] = list(map(_unescaped, flags["stop"]))
     if "passage_template" in flags:
         flags["passage_template"] = _unescaped(flags["passage_template"])
-    return settings_from(overridden({}, flags))
+    return flags
+
+
+def parse_settings(parser: Parser, arguments: list[str]) -> Settings:
+    return settings_from(overridden({}, parse_flags(parser, arguments)))

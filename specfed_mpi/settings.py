@@ -29,12 +29,14 @@ PAPER_K = 320
 MAX_GAMMA = 64
 AUTO_GAMMA = 24  # No draft is longer than this under --gamma auto.
 MAX_LOGPROBS = 256
+SITE_PREFIX = "site:"  # A worker with this prefix runs at another institution.
 MOST_ROUNDS = 4  # At most this many rounds are in flight at once.
 
 # These settings cannot change a token, so a resumed run or another shard may differ in them.
 SPEED_SETTINGS = {
     "batch_size", "cache_tokens", "device", "gpu_mode", "threads", "timeout", "allow_pickle",
-    "with_members",
+    "with_members", "federation",
+    "min_workers",  # This one can change a token, but then the row says who took part.
 }  # fmt: skip
 EXACT_SPEED_SETTINGS = {"draft", "gamma", "reach", "cap"}
 # A row or a call may give these settings for itself.
@@ -93,7 +95,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     workers: Annotated[list[str], Field(min_length=1)] = option(
-        DEFAULT_WORKERS, "models", "MODEL", "hub names, folders or GGUF files; "
+        DEFAULT_WORKERS, "models", "MODEL", "hub names, folders, GGUF files or site:NAME; "
         "NAME@REVISION pins a hub model (default: SmolLM2-360M-Instruct, SmolLM2-1.7B-Instruct)",
     )  # fmt: skip
     weights: list[float] = option(
@@ -135,6 +137,14 @@ class Settings(BaseModel):
     embedding_model: str | None = option(
         None, "documents", "MODEL", "search by this model's embeddings, and not by keywords"
     )
+
+    federation: str | None = option(
+        None, "sites", "DIR", "the keys that python -m specfed_mpi.invite made, for site:NAME"
+    )
+    min_workers: Positive | None = option(
+        None, "sites", "N", "go on without a site that stays away, while N workers remain "
+        "(default: stop)",
+    )  # fmt: skip
 
     prompts: str | None = option(
         None, "prompts", "FILE", ".txt (one a line), .jsonl, .json, .csv, .tsv or .parquet, "
@@ -237,6 +247,13 @@ class Settings(BaseModel):
     choices_field: str | None = option(
         None, "scoring", "NAME", "score each choice in this column, and answer with the likeliest"
     )
+    teacher_top_k: Annotated[int, Field(ge=1, le=MAX_LOGPROBS)] | None = option(
+        None, "scoring", "K", "with --score: write the K likeliest tokens at each position to "
+        "teacher.parquet, for distillation",
+    )  # fmt: skip
+    score_temperature: Annotated[float, Field(ge=0.01, le=100)] = option(
+        1.0, "scoring", "T", "divides each model's logits before a text is scored"
+    )
     with_members: bool = option(
         False, "scoring", "", "also run each worker alone, in OUT/member-N, for the report"
     )
@@ -278,9 +295,10 @@ class Settings(BaseModel):
         "auto", "speed", "MODE", "for GPU ranks: plain (PyTorch alone), fused (kernels), graphs "
         "(those in CUDA graphs), or auto, the fastest that passes its check",
     )  # fmt: skip
-    dtype: list[Literal["auto", "float32", "bfloat16", "float16", "int8"]] = option(
-        ["auto"], "speed", "TYPE", "arithmetic: auto (float32 on a CPU), float32, bfloat16, "
-        "float16, or on a CPU int8; one, or one for the draft and one per worker",
+    dtype: list[Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"]] = option(
+        ["auto"], "speed", "TYPE", "arithmetic: auto (on a CPU, int16 where it is faster), "
+        "float32, bfloat16, float16, or on a CPU int16 or int8; one, or one for the draft and one "
+        "per worker",
     )  # fmt: skip
     threads: Positive | None = option(
         None, "speed", "N", "per rank (default: the cores that the rank may use)"
@@ -306,6 +324,12 @@ class Settings(BaseModel):
         return self.protocol not in PROTOCOLS
 
     @property
+    def sites(self) -> dict[int, str]:
+        """Each worker that is a site has its number here, with the site's name."""
+        named = ((n, w) for n, w in enumerate(self.workers) if w.startswith(SITE_PREFIX))
+        return {number: worker.removeprefix(SITE_PREFIX) for number, worker in named}
+
+    @property
     def longest_draft(self) -> int:
         return AUTO_GAMMA if self.gamma == "auto" else self.gamma
 
@@ -317,7 +341,8 @@ class Settings(BaseModel):
     def model_specs(self) -> list[ModelSpec]:
         """Returns the draft's spec, and then each worker's."""
         models = zip([self.draft, *self.workers], self.device, self.dtype, strict=True)
-        return [ModelSpec(*model, self.gpu_mode, self.allow_pickle) for model in models]
+        options = {"allow_pickle": self.allow_pickle, "is_audited": bool(self.audit_k)}
+        return [ModelSpec(*model, self.gpu_mode, **options) for model in models]
 
     def documents_of(self, worker: int) -> str | None:
         path = self.documents[worker] if self.documents else "none"
@@ -348,6 +373,7 @@ class Settings(BaseModel):
         self._complete_protocol()
         self._complete_weighting()
         self._complete_models()
+        self._check_sites()
         self._check_prompts()
         self._check_scoring()
         return self
@@ -400,7 +426,8 @@ class Settings(BaseModel):
             self._refuse(["passage_template", "embedding_model"], "needs --documents.")
         elif self.audit_k:
             raise InputError("--documents and --audit-k exclude each other.")
-        self.weighting = self.weighting or ("prompt" if has_documents else "fixed")
+        if has_documents or not self.sites:  # A site says whether it has documents as it joins.
+            self.weighting = self.weighting or ("prompt" if has_documents else "fixed")
         fields = re.findall(r"\{(\w+)\}", self.passage_template)
         if [name for name in fields if name != "source"] != ["passage", "question"]:
             raise InputError(
@@ -447,12 +474,32 @@ class Settings(BaseModel):
         if self.gpu_mode not in ("auto", "plain") and set(self.device) == {"cpu"}:
             raise InputError(f"--gpu-mode {self.gpu_mode} needs --device cuda on some rank.")
 
+    def _check_sites(self) -> None:
+        if not (sites := self.sites):
+            if self.federation is not None or self.min_workers:
+                self._refuse(["federation", "min_workers"], "needs a site:NAME in --workers.")
+            return
+        if not self.federation:
+            raise InputError("A site:NAME in --workers needs --federation DIR.")
+        if len(set(sites.values())) < len(sites):
+            raise InputError("--workers names a site twice. Use --weights to give it more say.")
+        if not self.is_exact:
+            raise InputError(f"Sites need --protocol exact, not {self.protocol}.")
+        if any(map(self.documents_of, sites)):
+            raise InputError("A site chooses its documents itself. Give it none in --documents.")
+        if (self.min_workers or 0) > len(self.workers):
+            raise InputError(f"--min-workers is above the {len(self.workers)} in --workers.")
+
     def _check_scoring(self) -> None:
         if self.with_members and self.audit_k:
             raise InputError("--with-members and --audit-k exclude each other.")
         if self.score and self.choices_field:
             raise InputError("--score and --choices-field exclude each other.")
-        if self.is_scoring:
+        if not self.score:
+            self._refuse(["teacher_top_k"], "needs --score.")
+        if not self.is_scoring:
+            self._refuse(["score_temperature"], "needs --score or --choices-field.")
+        else:
             self._refuse(generation_settings(), "has no effect on scoring.")
             if not self.is_exact:
                 raise InputError(f"Scoring is always exact. Drop --protocol {self.protocol}.")

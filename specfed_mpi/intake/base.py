@@ -37,6 +37,9 @@ class Intake(ABC):
         """`cards` has each worker's card, and the draft's."""
         self.settings, self._date, self._on_progress = run.settings, run.date, run.on_progress
         self._defaults = {name: getattr(run.settings, name) for name in REQUEST_SETTINGS}
+        if not run.settings.weighting:
+            has_documents = any(card.has_documents for card in cards.values())
+            self._defaults["weighting"] = "prompt" if has_documents else "fixed"
         self._imposed, self._uses_templates = run.imposed or {}, run.settings.chat == "auto"
         self.encoders = {
             model: PromptEncoder(card, self._uses_templates, run.date)
@@ -105,20 +108,31 @@ class Intake(ABC):
             0 if "seed" in prompt.settings else prompt.index,
             self._penalties(row),
             healed,
+            score_temperature=self.settings.score_temperature,
         )
 
     def _given_tokens(self, prompt: Prompt, worker: int, spare: int) -> list[int]:
         given = prompt.token_ids or []
         return self.encoders[worker].checked(given[worker % len(given)], spare)
 
+    def _needs_private_template(self, prompt: Prompt, worker: int) -> bool:
+        encoder = self.encoders[worker]
+        is_chat = not (prompt.is_raw or prompt.token_ids or prompt.is_empty)
+        return encoder.card.is_site and bool(encoder.template) and is_chat
+
     def _retrieval(self, prompt: Prompt, row: RowSettings) -> Retrieval | None:
-        """Names the workers that must search their documents, or weigh the question."""
+        """Names the workers that build their prompts: to search, weigh or apply a template."""
         settings, must_weigh = self.settings, row["weighting"] == "prompt"
-        owners = [worker for worker in self._workers(row) if settings.documents_of(worker)]
-        if not (workers := self._workers(row) if must_weigh else owners):
+        workers = self._workers(row)
+        owners = [
+            w for w in workers if settings.documents_of(w) or self.encoders[w].card.has_documents
+        ]
+        askers = workers if must_weigh else owners
+        workers = [w for w in workers if w in askers or self._needs_private_template(prompt, w)]
+        if not workers:
             return None
         conversations = {worker: prompt.conversation(settings, worker) for worker in workers}
-        if prompt.token_ids or not all(one.question.strip() for one in conversations.values()):
+        if prompt.token_ids or not all(conversations[w].question.strip() for w in askers):
             raise InputError(
                 "Documents and weighting by the prompt need a question: a prompt of text, or a "
                 "message from the user."
@@ -167,7 +181,8 @@ class Intake(ABC):
         self._complete(request.parts, read, row)
         if request.parts[0].retrieval and len(request.windows) > len(request.texts):
             raise InputError(
-                "With documents or weighting by the prompt, a text must fit the context whole."
+                "With documents, weighting by the prompt or a site's chat template, a text must "
+                "fit the context whole."
             )
         return request
 

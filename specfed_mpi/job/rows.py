@@ -56,6 +56,8 @@ def _provenance(request: "Request") -> Row:
     if request.error or (retrieval and retrieval.must_weigh):
         return {}
     row: Row = {"weights": list(weights)} if request.has_own_weights else {}
+    if request.took_part is not None:
+        row["took_part"] = request.took_part
     if retrieval and retrieval.has_documents:
         readers = sorted(
             (w for w in retrieval.sources if weights[w]), key=lambda w: (-weights[w], w)

@@ -206,5 +206,7 @@ def row_settings(
             if combine == "product" and not settings.is_exact:
                 raise InputError(f"{place} asks for a product, which needs --protocol exact.")
     except InputError as error:
+        if "body" in row:  # This is a request to OpenAI's API, which holds no mere data.
+            raise
         raise InputError(f"{error} If it is only data, add --row-settings off.") from None
     return dict(values)

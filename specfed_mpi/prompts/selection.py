@@ -24,7 +24,7 @@ _MAX_SHAPES = 64
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
-def _templates(settings: Settings) -> list[str]:
+def read_templates(settings: Settings) -> list[str]:
     def read(name: str) -> str:
         try:
             text = Path(name).expanduser().read_text(settings.encoding)
@@ -41,7 +41,7 @@ class _Source:
 
     def __init__(self, settings: Settings, typed: list[Any] | None) -> None:
         self._settings, self._typed = settings, typed
-        self._templates = _templates(settings)
+        self._templates = read_templates(settings)
         self.layout = Layout(settings, self._templates)
 
     def _file(self, path: str, names: Iterable[str | None], **options: Any) -> InputFile:

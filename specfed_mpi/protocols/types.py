@@ -52,6 +52,7 @@ class SamplingParams(NamedTuple):
     prompt: int = 0  # The prompt's index is part of each noise key.
     penalties: Penalties | None = None
     healed: str = ""  # This text was cut off the prompt's end, and the model must write it again.
+    score_temperature: float = 1.0  # A model's log-probabilities are looked up at this temperature.
 
 
 class Draws(NamedTuple):

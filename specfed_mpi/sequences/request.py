@@ -44,6 +44,7 @@ class Request:
     spelled: bytes = b""  # On bytes, this is the first worker's prompt.
     retrieval: Retrieval | None = None
     has_own_weights: bool = False  # They come from its row, a router or its question.
+    took_part: list[int] | None = None  # Under --min-workers, these workers were present.
     streams: bool = False  # The engine reports text as soon as it is final.
     id: int = -1  # The engine sets this.
 

@@ -183,10 +183,12 @@ class Responder:
     def _read_texts(self, asked: list[_Asked]) -> list[list[bytes | None]]:
         """Gives each symbol's log-probability, with the likeliest symbols at its position."""
         needs = (Need(0, text.width, (symbol,)) for _, text in asked for symbol in text.symbols)
+        slots = (slot for slot, text in asked for _ in text.symbols)
         found = []
         for passed in self.reader.read_texts({slot: text.symbols for slot, text in asked}):
             for logits in passed.split(self.reader.chunk_rows):
-                found += self._look_up(logits, list(islice(needs, len(logits))))
+                rows = len(logits)
+                found += self._look_up(logits, list(islice(needs, rows)), islice(slots, rows))
         answers = iter(found)
         return [list(islice(answers, len(text.symbols))) for _, text in asked]
 
@@ -201,14 +203,19 @@ class Responder:
             logits, at, _ = self.reader.recall([At(slot, q.position) for slot, q in chunk])
             named = [question.symbols for _, question in chunk]
             if topic == Topic.LOGPROBS:
-                found = self._look_up(logits, [Need(0, width, symbols) for symbols in named])
+                needs = [Need(0, width, symbols) for symbols in named]
+                found = self._look_up(logits, needs, (slot for slot, _ in chunk))
             else:
                 wider = partial(self._protocol.answer, width=width)
                 found = self.reader.apply(Rows(logits, at, named), wider)
             yield from ([answer] for answer in found)
 
-    def _look_up(self, logits: torch.Tensor, needs: list[Need]) -> list[bytes | None]:
-        """`logits` is [positions, V], with a row for each need."""
+    def _look_up(
+        self, logits: torch.Tensor, needs: list[Need], slots: Iterable[int]
+    ) -> list[bytes | None]:
+        """`logits` is [positions, V], with a row for each need and each of the reader's slots."""
+        temperatures = [self.reader.sequences[slot].params.score_temperature for slot in slots]
+        logits = likelihoods.tempered(logits, temperatures)
 
         def encoded(rows: list[int]) -> list[bytes]:
             part = slice(rows[0], rows[-1] + 1)

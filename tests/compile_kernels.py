@@ -10,10 +10,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from specfed_mpi.models.gpu import elementwise
 from specfed_mpi.models.gpu.pages import FusedPages
 from specfed_mpi.models.passes.attention import Layer
 from specfed_mpi.models.passes.batch import Batch
-from specfed_mpi.protocols.gpu_noise import hash_on_gpu
+from specfed_mpi.protocols.gpu_race import best_on_gpu
 
 SHARED_BYTES = 99 * 1024  # the least that a block gets on Ampere or later
 
@@ -54,4 +55,6 @@ if __name__ == "__main__":
         pages.begin(Batch([0] * rows, [0], [(0, rows, 0)], [[0, 1]]), rows)
         size = layer.query_size + layer.key_heads * (layer.key_width + layer.value_width)
         pages.attend(layer, torch.zeros(rows, size, dtype=dtype))
-    hash_on_gpu(torch.arange(152_000), torch.tensor([5]))
+    elementwise.gated_silu(torch.zeros(5, 2 * 11008, dtype=torch.bfloat16))
+    elementwise.rotate(torch.zeros(5, 96, 128, dtype=torch.bfloat16), 64, *torch.zeros(2, 5, 2, 64))
+    best_on_gpu(torch.zeros(1, 152_000), torch.arange(152_000), torch.tensor([5]), 1, 10, 33)

@@ -4,17 +4,21 @@ Like a graph, a replay repeats the recorded kernels on the recorded memory and r
 the model's, so anything that a pass takes from the host is frozen and gives wrong logits.
 """
 
+from contextlib import ExitStack
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from specfed_mpi.models.gpu import pages
+from specfed_mpi.models.gpu import elementwise, pages
 
 # These wait for the device or copy from the host, which a capture forbids.
 FORBIDDEN = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "lift_fresh")
-KERNELS = ("store_rows", "copy_slots", "attend_tile", "join_splits")
+KERNELS = {
+    pages: ("store_rows", "copy_slots", "attend_tile", "join_splits"),
+    elementwise: ("gate_rows", "rotate_rows"),
+}
 
 
 class Tape(TorchDispatchMode):
@@ -48,8 +52,10 @@ class _TapedKernel:
 class Replayer:
     def record(self, run):
         tape = Tape()
-        kernels = {name: _TapedKernel(tape, getattr(pages, name)) for name in KERNELS}
-        with mock.patch.multiple(pages, **kernels):
+        with ExitStack() as stack:
+            for module, names in KERNELS.items():
+                kernels = {name: _TapedKernel(tape, getattr(module, name)) for name in names}
+                stack.enter_context(mock.patch.multiple(module, **kernels))
             run()  # As before a capture, this allocates the cache.
             tape.calls.clear()
             with tape:

@@ -15,7 +15,7 @@ import torch
 from runners import exercise, load, loaded
 from test_routes import SAMPLE
 
-from specfed_mpi.errors import InputError
+from specfed_mpi.errors import BadLogits, InputError
 from specfed_mpi.models import device as devices
 from specfed_mpi.models.device import choose_device
 from specfed_mpi.models.loading import LocalModel
@@ -24,16 +24,16 @@ from specfed_mpi.models.passes.attention import Layer, TorchPages
 from specfed_mpi.models.passes.batch import Batch
 from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.models.spec import ModelSpec
-from specfed_mpi.protocols.noise import Stream, exponential, hash_ids, proved_hash
+from specfed_mpi.protocols.noise import Stream, exponential
 from specfed_mpi.protocols.sampling import _outside_nucleus
-from specfed_mpi.protocols.types import NoiseKey
+from specfed_mpi.protocols.types import Draws, NoiseKey, Sampling
 
 pytest.importorskip("triton")
 
 from replay import Replayer, Tape
 
 from specfed_mpi.models.gpu import graphs, pages
-from specfed_mpi.protocols import gpu_noise
+from specfed_mpi.protocols import exact, gpu_race
 
 HAS_GPU = torch.cuda.is_available()
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="no CUDA device")]
@@ -247,18 +247,42 @@ def test_a_nucleus_among_the_best_few_is_the_sorted_one(sharpness, mass):
     assert torch.equal(few, whole)
 
 
-def test_tritons_hash_is_used_only_if_it_is_the_cpus(device, monkeypatch):
-    assert proved_hash.__wrapped__(torch.device(device)) is gpu_noise.hash_on_gpu
-    for fault in (lambda ids, keys: hash_ids(ids + 1, keys[:, None]).float(), lambda *_: 1 / 0):
-        monkeypatch.setattr(gpu_noise, "hash_on_gpu", fault)
-        assert proved_hash.__wrapped__(torch.device(device)) is not fault
+def test_tritons_race_is_used_only_if_it_is_right(device, monkeypatch):
+    is_right, real = (
+        partial(exact.triton_is_right.__wrapped__, torch.device(device)),
+        gpu_race.best_on_gpu,
+    )
+    assert is_right()
+    for fault in (lambda p, ids, keys, *rest: real(p, ids, keys + 1, *rest), lambda *_: 1 / 0):
+        monkeypatch.setattr(gpu_race, "best_on_gpu", fault)
+        assert not is_right()
+
+
+@pytest.mark.parametrize("temperature", [0, 0.6, 1, 1.7])
+def test_tritons_best_scores_are_the_cpus(device, temperature):
+    """The rows are peaked, flat with ties across tiles, and nearly all forbidden."""
+    torch.manual_seed(0)
+    size = 152_001 if device == "cuda" else 1100
+    ids, logits = 3 * torch.arange(size), torch.randn(3, size) * torch.tensor([[4], [0.3], [1]])
+    logits[1], logits[2, 3:] = logits[1].round(), -torch.inf
+    places = [NoiseKey(7, 3, 1, position) for position in range(3)]
+    draws = Draws(Sampling(temperature), logits, places, ids)
+    wanted = exact.scores_of(draws).sort(descending=True, stable=True)
+    there = draws._replace(logits=logits.to(device), ids=ids.to(device))
+    scores, tokens = exact._highest_in_triton(there, 3.0, 9)
+    for row, (values, columns) in enumerate(zip(*wanted, strict=True)):
+        sent = int((values[:8] >= values[0] / 3).sum()) + 1  # The last of these is the bound.
+        assert tokens[row, :sent].tolist() == ids[columns[:sent]].tolist()
+        assert scores[row, :sent] == pytest.approx(values[:sent].numpy(), rel=1e-5)
+    there.logits[1, 700] = torch.nan
+    with pytest.raises(BadLogits):
+        exact._highest_in_triton(there, 3.0, 9)
 
 
 @needs_gpu
-@pytest.mark.parametrize("uses_triton", [False, True])
-def test_noise_is_the_cpus(uses_triton):
+def test_noise_is_the_cpus():
     ids, noise = torch.arange(152_000), partial(exponential, [NoiseKey(7, 3, 1, 5)], Stream.RACE)
-    torch.testing.assert_close(noise(ids.cuda(), uses_triton).cpu(), noise(ids), atol=0, rtol=1e-6)
+    torch.testing.assert_close(noise(ids.cuda()).cpu(), noise(ids), atol=0, rtol=1e-6)
 
 
 @needs_gpu
@@ -285,4 +309,4 @@ def test_kernels_compile_for_real_gpus(tmp_path):
     command = [sys.executable, os.path.join(os.path.dirname(__file__), "compile_kernels.py")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("STACK:0") == 26
+    assert result.stdout.count("STACK:0") == 29

@@ -6,6 +6,7 @@ is the temperature. A token's score on one worker is that worker's probability d
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from specfed_mpi.protocols.types import (
     Draws,
     Guess,
     Need,
+    NoiseKey,
     PositionAnswers,
     Sampling,
     SamplingParams,
@@ -37,7 +39,7 @@ from specfed_mpi.transport.wire import Wire
 ASKS = 4  # A position is asked for at most this many times.
 _GROWTH = 8  # Each ask multiplies the reach and the cap by this.
 _LEAST_SCORE = np.float32(1e-30)
-_LONGEST_CPU_LIST = 256  # The CPU kernel sorts by insertion, which is slow for longer lists.
+_LONGEST_LIST = 256  # The kernels take scores one by one, which is slow for longer lists.
 
 # These are scores and tokens, both [positions, entries], and [positions] counts to send.
 Best = tuple[NDArray[np.float32], NDArray[Any], NDArray[np.int64]]
@@ -52,17 +54,40 @@ def _root(sampling: Sampling) -> float:
     return 1.0 if sampling.temperature <= 1 or sampling.on_models else sampling.temperature
 
 
-def scores_of(draws: Draws, uses_triton: bool = False) -> torch.Tensor:
+def scores_of(draws: Draws) -> torch.Tensor:
     """Returns every token's score, as [positions, V]."""
     scores, exponent = probabilities(draws.logits, draws.sampling), _exponent(draws.sampling)
     if exponent == 0:
         return scores
-    noise = exponential(draws.places, Stream.RACE, draws.ids, uses_triton)
+    noise = exponential(draws.places, Stream.RACE, draws.ids)
     if exponent > 1:
         scores.log_().div_(exponent).exp_()
     elif exponent < 1:
         noise.log_().mul_(exponent).exp_()
     return scores.div_(noise)
+
+
+def _highest_in_triton(
+    draws: Draws, reach: float, count: int
+) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    from specfed_mpi.protocols.gpu_race import best_on_gpu  # Only PyTorch's CUDA build has Triton.
+
+    p = probabilities(draws.logits, draws.sampling)
+    keys = torch.from_numpy(keys_of(draws.places, Stream.RACE)).to(p.device, non_blocking=True)
+    both = to_host(best_on_gpu(p, draws.ids, keys, _exponent(draws.sampling), reach, count)).numpy()
+    return both[:, :count], both[:, count:].view(np.int32)
+
+
+@cache
+def triton_is_right(device: torch.device) -> bool:
+    """Tells whether the kernels find PyTorch's tokens. Triton may lack a C compiler or the GPU."""
+    ids = torch.arange(1600, device=device) * 101
+    draws = Draws(Sampling(), ids.sin().expand(2, -1), [NoiseKey(7, 0, 0, n) for n in (0, 1)], ids)
+    try:
+        tokens = _highest_in_triton(draws, math.inf, 4)[1]
+    except Exception:
+        return False
+    return np.array_equal(tokens, highest(scores_of(draws), ids, 4)[1])
 
 
 def _lower_bounds(params: SamplingParams, answers: Answers) -> tuple[dict[int, float], float]:
@@ -120,16 +145,19 @@ class Race:
     reach: float
     cap: int
     ids: NDArray[np.int64]  # [V]
-    uses_triton: bool = False  # This matters only on a GPU, where Triton can hash the noise.
+    uses_triton: bool = False  # This matters only on a GPU, where Triton can find the best scores.
 
     def _best(self, draws: Draws, reach: float, cap: int) -> Best:
         """Finds up to `cap` scores within reach of each row's best. The next one is the bound."""
-        if draws.logits.is_cpu and cap <= _LONGEST_CPU_LIST:
+        if draws.logits.is_cpu and cap <= _LONGEST_LIST:
             p = to_host(probabilities(draws.logits, draws.sampling)).numpy()
             keys, exponent = keys_of(draws.places, Stream.RACE), float(_exponent(draws.sampling))
             return best_scores(p, draws.ids.numpy(), keys, exponent, float(reach), cap)
-        scores = scores_of(draws, self.uses_triton)
-        best, tokens = highest(scores, draws.ids, min(cap + 1, len(draws.ids)))
+        count = min(cap + 1, len(draws.ids))
+        if self.uses_triton and cap <= _LONGEST_LIST and triton_is_right(draws.logits.device):
+            best, tokens = _highest_in_triton(draws, reach, count)
+        else:
+            best, tokens = highest(scores_of(draws), draws.ids, count)
         best = np.pad(best, ((0, 0), (0, 1)))  # The bound is 0 if every score is sent.
         counts = ((best[:, :cap] >= best[:, :1] / reach) & (best[:, :cap] > 0)).sum(-1)
         return best, tokens, counts

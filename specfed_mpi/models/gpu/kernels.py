@@ -22,6 +22,11 @@ class _Matrix:
 
 
 class TorchKernels:
+    def __init__(self) -> None:
+        from specfed_mpi.models.gpu import elementwise  # Only PyTorch's CUDA build has Triton.
+
+        self.gated_silu, self.rotate = elementwise.gated_silu, elementwise.rotate
+
     def array(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
@@ -40,16 +45,6 @@ class TorchKernels:
 
     def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         return functional.rms_norm(hidden, weight.shape, weight, epsilon)
-
-    def gated_silu(self, halves: torch.Tensor) -> torch.Tensor:
-        gate, up = halves.chunk(2, dim=-1)
-        return functional.silu(gate).mul_(up)
-
-    def rotate(
-        self, states: torch.Tensor, heads: int, cos: torch.Tensor, sin: torch.Tensor
-    ) -> None:
-        halves = states[:, :heads].unflatten(-1, (2, -1))
-        torch.addcmul(halves * cos[:, None], halves.flip(2), sin[:, None], out=halves)
 
     def logits(self, head: _Matrix, hidden: torch.Tensor) -> torch.Tensor:
         if hidden.is_cuda and hidden.dtype != torch.float32:

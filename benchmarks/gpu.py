@@ -1,19 +1,21 @@
-"""The paper's shapes on one GPU, beside peers A and B: python benchmarks/gpu.py
+"""The paper's shapes on one GPU, beside transformers loops: python benchmarks/gpu.py
 
 Needs an 80 GB GPU, and 56 GB in the temporary folder. --quick runs the headline cases on smaller
 models, which need 16 GB and 8 GB. --tiny checks the command on a CPU.
 """
 
 import argparse
-import gc
 import statistics
 import sys
 from functools import partial
+from typing import NamedTuple
 
 import shapes
 import torch
-from common import HERE, contest, new_out, peer, run_ours, speed_of, summary_of
+from common import HERE, new_out, run_ours, settings_of, speed_of, summary_of
+from graphed_peer import GraphedModel
 from limits import seconds
+from peers import TransformersModel, ensemble_loop, read_prompts, timed
 from transformers.utils import logging
 
 from specfed_mpi.errors import InputError
@@ -27,6 +29,7 @@ from specfed_mpi.protocols.exact import Race
 from specfed_mpi.protocols.types import Draws, NoiseKey, Sampling
 from specfed_mpi.records.metrics import read_table
 from specfed_mpi.transport.wire import Wire
+from specfed_mpi.worker.host import free_memory
 
 
 def folder(options, name, vocabulary=32_000):
@@ -79,38 +82,66 @@ def verify_seconds(options, name, context):
 
 def verification(options):
     limit = bandwidth(options)
-    print(f"\nVerifying 5 tokens, against {limit / 1e9:.0f} GB/s (target: 70%)")
+    print(f"\nVerifying 5 tokens, against {limit / 1e9:.0f} GB/s")
     for name, context in [("small", 128), ("large", 128), ("small", 2000)]:
         time, size = verify_seconds(options, name, context)
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
         print(
             f"  {name}, after {context} tokens: {1000 * time:.2f} ms, {size / time / limit:.0%}",
             flush=True,
         )
 
 
-def against_peers(options, title, flags, peer_batch):
-    letters = "A" if options.quick else "AB"
-    peers = {letter: partial(peer, flags, letter, "bfloat16", peer_batch) for letter in letters}
-    entrants = {
-        f"ours at a simulated {rate}": lambda rate=rate: speed_of(simulated(flags, rate))
-        for rate in (0.76, 0.49)[: 1 if options.quick else 2]
+class Workload(NamedTuple):
+    flags: list[str]
+    peer_batches: list[int]
+
+
+def workloads(options):
+    few, many = (2, 64) if options.quick else (4, 256)
+    return {
+        "One sequence at a time": Workload([*job(options, few), "--batch-size", "1"], [1]),
+        f"{many} prompts of uneven length": Workload(job(options, many), options.peer_batches),
     }
-    contest(options, title, entrants, peers)
 
 
-def single(options):
-    title = "One sequence at a time (targets: 4× A and 2× B at 0.76; 3× A at 0.49)"
-    against_peers(
-        options, title, [*job(options, 2 if options.quick else 4), "--batch-size", "1"], 1
-    )
+@torch.inference_mode()
+def peer_speeds(options, workload, loaded, is_graphed):
+    settings = settings_of(workload.flags)
+    prompts, end = read_prompts(settings)
+    # cuDNN's attention builds a plan for every new shape, so it suits only a static cache.
+    torch.backends.cuda.enable_cudnn_sdp(is_graphed)
+    for size in workload.peer_batches:
+        models, length = loaded, len(prompts[-1][1]) + settings.max_new_tokens
+        if is_graphed:
+            models = [GraphedModel(one.model, size, -(-length // 16) * 16) for one in loaded]
+        for name, draws_one_model in zip("GH" if is_graphed else "AB", (False, True), strict=True):
+            loop = partial(ensemble_loop, models, end=end, draws_one_model=draws_one_model)
+            brief = settings.model_copy(update={"max_new_tokens": 40 if is_graphed else 2})
+            timed(partial(loop, settings=brief), prompts, size)  # This compiles and records.
+            speed, _ = timed(partial(loop, settings=settings), prompts, size)
+            yield f"{name}, batch {size}", speed
+        for model in loaded:
+            model.start()
 
 
-def batch(options):
-    prompts = 64 if options.quick else 256
-    title = f"{prompts} prompts of uneven length (target: 2× A)"
-    against_peers(options, title, job(options, prompts), options.peer_batch)
+def generation(options):
+    """The peers load once, after our jobs, since one GPU may not hold both."""
+    ours = {}
+    for title, workload in workloads(options).items():
+        print(f"\n{title}")
+        for rate in options.acceptance:
+            speed = ours[title, rate] = speed_of(simulated(workload.flags, rate))
+            print(f"  ours at a simulated {rate}: {speed:.1f} tokens/s", flush=True)
+    names = (folder(options, name) for name in ("small", "large"))
+    loaded = [TransformersModel(name, "bfloat16", options.device) for name in names]
+    # Compiling changes transformers' classes, so the plain loops come first.
+    for is_graphed in (False,) if options.quick or options.tiny else (False, True):
+        for title, workload in workloads(options).items():
+            print(f"\n{title}")
+            for name, speed in peer_speeds(options, workload, loaded, is_graphed):
+                ratios = (f"{ours[title, r] / speed:.2f}× at {r}" for r in options.acceptance)
+                print(f"  {name}: {speed:.1f} tokens/s; ours is {', '.join(ratios)}", flush=True)
 
 
 def overhead(options):
@@ -123,23 +154,23 @@ def overhead(options):
     bookkeeping = statistics.median(sum(rounds[f"{part}_seconds"] for part in parts))
     print(
         f"\nBatch 64, vocabulary 152,000: {1 - forward / rounds['seconds'].sum():.0%} is not "
-        f"forward passes (target: under 15%). Rank 0's bookkeeping takes {1000 * bookkeeping:.1f} "
+        f"forward passes. Rank 0's bookkeeping takes {1000 * bookkeeping:.1f} "
         f"ms of a round that commits {statistics.median(rounds['committed_tokens']):.0f} tokens."
     )
 
 
 def main():
-    cases = {case.__name__: case for case in (verification, single, batch, overhead)}
+    cases = {case.__name__: case for case in (verification, generation, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases)
     parser.add_argument("--mode", choices=["auto", "plain", "fused", "graphs"], default="auto")
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--peer-batch", type=int, default=64, help="the most that memory holds")
+    parser.add_argument("--acceptance", nargs="+", type=float, default=[0.76, 0.49])
+    parser.add_argument("--peer-batches", nargs="+", type=int, default=[64])
     parser.add_argument("--quick", action="store_true", help="the headline cases, on 1B and 3B")
     parser.add_argument("--tiny", action="store_true", help="small shapes, on the CPU")
     options = parser.parse_args()
-    options.device, options.skip = "cpu" if options.tiny else "cuda", []
+    options.device = "cpu" if options.tiny else "cuda"
     options.shapes = (
         shapes.TINY if options.tiny else shapes.QUICK if options.quick else shapes.PAPER
     )
@@ -149,8 +180,9 @@ def main():
         parser.error(f"{error} --tiny checks the command on a CPU.")
     logging.disable_progress_bar()
     print("tiny shapes on the CPU" if options.tiny else torch.cuda.get_device_name(), options.mode)
-    for case in options.cases or list(cases)[: 3 if options.quick else None]:
+    for case in options.cases or list(cases)[: 2 if options.quick else None]:
         cases[case](options)
+        free_memory()
 
 
 if __name__ == "__main__":

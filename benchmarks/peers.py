@@ -23,8 +23,9 @@ from specfed_mpi.protocols.types import NoiseKey
 
 
 class TransformersModel:
-    def __init__(self, name, dtype):
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).eval()
+    def __init__(self, name, dtype, device="cpu"):
+        options = {"dtype": getattr(torch, dtype), "device_map": device}
+        self.model = AutoModelForCausalLM.from_pretrained(name, **options).eval()
 
     def start(self):
         self.cache, self.read = None, 0
@@ -114,11 +115,8 @@ def load(peer, name, dtype, sequences, length):
     return TransformersModel(name, dtype)
 
 
-@torch.inference_mode()
-def main(peer, dtype, batch_size, *flags):
-    settings, batch_size = settings_of(list(flags)), int(batch_size)
-    random.seed(settings.seed)
-    torch.manual_seed(settings.seed)
+def read_prompts(settings):
+    """Returns each prompt's index and tokens, the shortest first, and the end token."""
     # This class splits text as tokenizer.json says, and AutoTokenizer may not.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(settings.workers[0])
 
@@ -127,30 +125,39 @@ def main(peer, dtype, batch_size, *flags):
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
     prompts = sorted(((p.index, encode(p)) for p in Selection(settings)), key=lambda p: len(p[1]))
-    room = min(batch_size, len(prompts)), len(prompts[-1][1]) + settings.max_new_tokens
-    names = settings.workers + [settings.draft] * (peer == "D")
-    models = [load(peer, name, dtype, *room) for name in names]
-    if (device := device_of(settings)) == "cuda":
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for every new length
-        for model in models:
-            model.model.to(device)
+    return prompts, tokenizer.eos_token_id
 
-    def steps(batch):
-        if peer == "D":
-            return assisted(models, batch, settings)
-        return ensemble_loop(models, batch, settings, tokenizer.eos_token_id, peer.endswith("B"))
 
-    if settings.max_new_tokens > 1:  # untimed, to page the weights in; not when timing the start
-        for model in models:
-            model.start()
-            tokens = torch.tensor([[5, 6]], device=device)
-            model.probabilities(tokens, torch.ones_like(tokens)).cpu()
+def timed(steps, prompts, batch_size):
+    """Runs `steps` on each batch. Returns the tokens a second, and each prompt's tokens."""
     began, outputs = time.perf_counter(), {}
     for start in range(0, len(prompts), batch_size):
         for step in steps(prompts[start : start + batch_size]):
             for index, tokens in step.items():
                 outputs.setdefault(index, []).extend(tokens)
-    speed = sum(map(len, outputs.values())) / (time.perf_counter() - began)
+    return sum(map(len, outputs.values())) / (time.perf_counter() - began), outputs
+
+
+@torch.inference_mode()
+def main(peer, dtype, batch_size, *flags):
+    settings, batch_size = settings_of(list(flags)), int(batch_size)
+    random.seed(settings.seed)
+    torch.manual_seed(settings.seed)
+    prompts, end = read_prompts(settings)
+    room = min(batch_size, len(prompts)), len(prompts[-1][1]) + settings.max_new_tokens
+    names = settings.workers + [settings.draft] * (peer == "D")
+    models = [load(peer, name, dtype, *room) for name in names]
+
+    def steps(batch):
+        if peer == "D":
+            return assisted(models, batch, settings)
+        return ensemble_loop(models, batch, settings, end, peer.endswith("B"))
+
+    if settings.max_new_tokens > 1:  # untimed, to page the weights in; not when timing the start
+        for model in models:
+            model.start()
+            model.probabilities(tokens := torch.tensor([[5, 6]]), torch.ones_like(tokens))
+    speed, outputs = timed(steps, prompts, batch_size)
     since_start = time.time() - psutil.Process().create_time()
     print(json.dumps({"speed": speed, "outputs": outputs, "since_start": since_start}))
 

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from specfed_mpi.api import Ensemble, Sample, Score
+    from specfed_mpi.api import Ensemble, Results, Sample, Score
 
 __version__ = "0.1.0"
-__all__ = ["Ensemble", "Sample", "Score"]
+__all__ = ["Ensemble", "Results", "Sample", "Score"]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,12 +9,13 @@ from contextlib import closing
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from specfed_mpi.errors import JobEnd
+from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.job.console import Console, Progress, show_first_prompt
 from specfed_mpi.job.notes import notes
 from specfed_mpi.job.rows import RowMaker, SampleRows
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.prompts.selection import Selection
+from specfed_mpi.records import teacher
 from specfed_mpi.settings import Settings
 
 if TYPE_CHECKING:  # These import torch, which waits until the input has been checked.
@@ -43,6 +44,10 @@ def run_alone(task: Task[Result]) -> Result:
             return cast(Result, end.value)
 
 
+def row_maker(settings: Settings, deployment: "Deployment") -> RowMaker:
+    return RowMaker(deployment.unit.describe, len(settings.workers))
+
+
 class Driver:
     def __init__(
         self,
@@ -56,12 +61,17 @@ class Driver:
         """Tries each shape of prompt on the chat templates, which needs no weights."""
         from specfed_mpi.intake.base import RunSettings
 
+        if settings.teacher_top_k and deployment.unit.name != "token":
+            raise InputError(
+                "--teacher-top-k needs workers that share a tokenizer, and --unit token, since a "
+                "student learns tokens."
+            )
         self._settings, self._deployment = settings, deployment
         self._selection, self._console = selection, console
         self._intake = deployment.unit.intake(
             RunSettings(settings, date, imposed, self._keep_alive)
         )
-        self._rows = RowMaker(deployment.unit.describe, len(settings.workers))
+        self._rows = row_maker(settings, deployment)
         self._open: set[int] = set()  # These are the ids of this driver's requests in the engine.
         self._counted: set[int] = set()  # These may still be in a round's report.
         self._nan_errors: dict[int, str] = {}  # These are keyed by the prompt's index.
@@ -88,6 +98,14 @@ class Driver:
             self._keep_alive()
             yield prompt
 
+    def _score_requests(
+        self, prompts: Iterator[Prompt], done: set[tuple[int, int]]
+    ) -> "Iterator[ScoreRequest]":
+        for request in self._intake.score_requests(prompts, done):
+            for window in request.windows:
+                window.teacher_top_k = self._settings.teacher_top_k or 0
+            yield request
+
     def run(
         self,
         on_step: OnStep,
@@ -102,7 +120,7 @@ class Driver:
         heartbeat = self._deployment.federation.link.heartbeat
         for note in self._deployment.loading_notes:
             self._console.note(note)
-        make = self._intake.score_requests if settings.is_scoring else self._intake.requests
+        make = self._score_requests if settings.is_scoring else self._intake.requests
         requests: Iterator[Request | ScoreRequest] = make(self._watched_prompts(), done)
         progress = Progress(self._console, self.total, len(done), settings.max_new_tokens)
         updates: list[Update] = []
@@ -157,7 +175,14 @@ class Driver:
         from specfed_mpi.sequences.scoring import ScoreRequest
 
         result, rows = update.result, self._rows
-        sample = rows.scored(result) if isinstance(result, ScoreRequest) else rows.generated(result)
+        if isinstance(result, ScoreRequest):
+            sample = rows.scored(result)
+            if (top_k := self._settings.teacher_top_k) and not result.error:
+                (text,) = result.texts
+                tops = [one.top for one in text.found]
+                sample.row["teacher"] = teacher.packed(text.prompt_ids, tops, top_k)
+        else:
+            sample = rows.generated(result)
         if update.is_last:
             self._open.remove(update.request_id)
         if result.has_bad_logits and not self.has_succeeded:

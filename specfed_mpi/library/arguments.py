@@ -4,23 +4,29 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from specfed_mpi.command_line import overridden, settings_from
 from specfed_mpi.errors import InputError
+from specfed_mpi.library.sources import Source, is_data_frame, is_data_set
 from specfed_mpi.prompts.row_settings import UNSUPPORTED, respelled
 from specfed_mpi.settings import Settings, generation_settings, group_of
 
-_OF_ONE_CALL = {"prompts", "dataset", "references", "out", "score", "choices_field", "with_members"}
+_OF_SCORING = {"choices_field", "teacher_top_k", "score_temperature"}
+_OF_ONE_CALL = {"prompts", "dataset", "references", "out", "score", "with_members", *_OF_SCORING}
 _OF_THE_JOB_ONLY = {"prompt", "shard"}
 _PER_CALL = {name for name in Settings.model_fields if group_of(name) in ("prompts", "sampling")}
 _PER_CALL = _PER_CALL - _OF_THE_JOB_ONLY | {"weights", "weighting", "router", "combine", "out"}
 _PATHS = ("prompts", "references", "template_file", "router", "out")
 _SCORED = "scored text"  # A pair's second half goes to this column.
 
-Call = tuple[list[Any] | None, dict[str, Any]]  # The rows are None if a setting names their source.
+
+class Call(NamedTuple):
+    rows: list[Any] | None  # This is None if a setting names the rows' file or data set.
+    given: dict[str, Any]
+    source: Source  # This stays with the caller.
 
 
 def _as_data(value: Any) -> Any:
@@ -63,38 +69,39 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-def _call(base: dict[str, Any], prompts: Any, keywords: dict[str, Any], extra: str) -> Call:
+def _call(base: dict[str, Any], prompts: Any, keywords: dict[str, Any], extra: set[str]) -> Call:
     values, rows = overridden({}, _keywords(keywords)), None
-    for name in sorted(values.keys() - _PER_CALL - {extra}):
+    for name in sorted(values.keys() - _PER_CALL - extra):
         advice = "this call does not take it" if name in _OF_ONE_CALL else "give it to Ensemble"
         raise InputError(f"'{name}' cannot be set here: {advice}.")
     if (prompts is None) != ("dataset" in values):
         raise InputError("Give either prompts or a dataset.")
     if isinstance(prompts, os.PathLike):
         values["prompts"] = os.fspath(prompts)
-    elif hasattr(prompts, "to_dict") and hasattr(prompts, "columns"):  # a data frame
+    elif is_data_frame(prompts):
         rows = _plain(prompts.to_dict("records"))
     elif isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
+        prompts = prompts if is_data_set(prompts) else list(prompts)
         rows = _plain(list(prompts))
     elif prompts is not None:
-        rows = _plain([prompts])
+        rows = _plain(prompts := [prompts])
     given = overridden(base, values)
     for name in (*_PATHS, *["dataset"] * os.path.exists(given.get("dataset") or "")):
         if value := given.get(name):
             given[name] = (
                 list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
             )
-    return rows, given
+    return Call(rows, given, Source(given=given) if rows is None else Source(prompts))
 
 
 def for_generate(of_ensemble: dict[str, Any], prompts: Any, keywords: dict[str, Any]) -> Call:
-    rows, given = _call(of_ensemble, prompts, keywords, "with_members")
+    rows, given, source = _call(of_ensemble, prompts, keywords, {"with_members"})
     if rows and all(isinstance(row, dict) and {"role", "content"} <= row.keys() for row in rows):
-        rows = [rows]  # one conversation
+        rows, source = [rows], Source()  # The rows are the messages of one conversation.
     settings = settings_from(given)
     if settings.with_members and not settings.out:
         raise InputError("with_members needs out, the folder that the members' runs go to.")
-    return rows, given
+    return Call(rows, given, source)
 
 
 def _paired(item: Any, number: int) -> Any:
@@ -111,11 +118,11 @@ def for_score(of_ensemble: dict[str, Any], items: Any, keywords: dict[str, Any])
     base = {name: value for name, value in of_ensemble.items() if name not in unused}
     if isinstance(items, tuple) and len(items) == 2 and isinstance(items[1], str):
         items = [items]  # one pair
-    rows, given = _call(base, items, keywords, "choices_field")
+    rows, given, source = _call(base, items, keywords, _OF_SCORING)
     if not given.get("choices_field"):
         given["score"] = True
         if rows and not all(isinstance(row, dict) for row in rows):
             rows = [_paired(item, number) for number, item in enumerate(rows)]
             given = overridden(given, {"reference_field": _SCORED})
     settings_from(given)
-    return rows, given
+    return Call(rows, given, source)

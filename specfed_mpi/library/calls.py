@@ -6,8 +6,8 @@ one thread, so the engine needs no locks.
 
 import sys
 import traceback
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from itertools import count
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from specfed_mpi.job.driving import Task
     from specfed_mpi.library.session import Session
 
-EventKind = Literal["note", "text", "result", "error"]
+EventKind = Literal["note", "output", "result", "error"]
 CANCEL = "cancel"
 CLOSED = "This ensemble is closed."
 
@@ -39,46 +39,62 @@ class Event(NamedTuple):
     value: Any
 
 
+Listener = Callable[[Event | None], object]  # None means that rank 0 will answer no more.
+
+
 class Caller:
     def __init__(self, send: Callable[[Call], object]) -> None:
         self._send, self._numbers = send, count()
-        self._inboxes: dict[int, SimpleQueue[Event | None]] = {}
+        self._listeners: dict[int, Listener] = {}  # Each belongs to a call that has not ended.
         self._why_ended: Callable[[], JobEnd] | None = None
+        self.on_end: Callable[[], object] = lambda: None
 
     def deliver(self, event: Event) -> None:
-        if inbox := self._inboxes.get(event.number):  # A cancelled call has none.
-            inbox.put(event)
+        if listener := self._listeners.get(event.number):  # A cancelled call has none.
+            if event.kind in ("result", "error"):
+                self._listeners.pop(event.number, None)
+            listener(event)
 
     def end(self, why: Callable[[], JobEnd]) -> None:
         """Makes every call raise the error that `why` gives, those that are waiting included."""
         self._why_ended = self._why_ended or why
-        for inbox in list(self._inboxes.values()):
-            inbox.put(None)
+        for listener in list(self._listeners.values()):
+            listener(None)
+        self.on_end()
+
+    @contextmanager
+    def calling(self, listener: Listener, method: str, *arguments: Any) -> Iterator[None]:
+        """Starts a call, and does not wait. Leaving the block before its end cancels it.
+
+        Another thread gives the call's events to `listener`.
+        """
+        number = next(self._numbers)
+        try:
+            self._listeners[number] = listener
+            if self._why_ended:
+                listener(None)
+            else:
+                self._send(Call(number, method, arguments))
+            yield
+        finally:
+            if self._listeners.pop(number, None) and not self._why_ended:
+                self._send(Call(number, CANCEL))
 
     def call(self, method: str, *arguments: Any) -> Generator[str, None, Any]:
         """Yields a call's text, and returns its result. Leaving early cancels the call."""
-        number = next(self._numbers)
-        inbox = self._inboxes[number] = SimpleQueue()
-        try:
-            if not self._why_ended:
-                self._send(Call(number, method, arguments))
+        inbox = SimpleQueue[Event | None]()
+        with self.calling(inbox.put, method, *arguments):
             while not self._why_ended and (event := inbox.get()):
                 if event.kind == "note":
                     print(event.value, end="", file=sys.stderr, flush=True)
-                elif event.kind == "text":
+                elif event.kind == "output":
                     yield event.value
                 elif event.kind == "error":
                     raise ending(*event.value)
                 else:
                     return event.value
-            assert self._why_ended
-            raise self._why_ended()
-        except BaseException:
-            if not self._why_ended:
-                self._send(Call(number, CANCEL))
-            raise
-        finally:
-            del self._inboxes[number]
+        assert self._why_ended
+        raise self._why_ended()
 
 
 def result_of(call: Generator[str, None, Any]) -> Any:

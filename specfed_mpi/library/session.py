@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from specfed_mpi.job.driving import Driver, Task
 from specfed_mpi.job.job import Job
 from specfed_mpi.job.rows import Row
 from specfed_mpi.library.calls import EventKind
+from specfed_mpi.library.service import Service
+from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records.generations import read_generations
 from specfed_mpi.sequences.request import DRAFT
@@ -82,10 +85,23 @@ class Session:
     def unit(self) -> str:
         return self._deployment.unit.name
 
+    def start_service(self, given: dict[str, Any]) -> None:
+        """Readies the ensemble to answer the OpenAI server's requests."""
+        self._service = Service(settings_from(given), self._deployment, self._console)
+
+    def answer(self, prompts: list[Prompt], streams: bool) -> Task[None]:
+        return self._service.answer(prompts, streams, partial(self._emit, "output"))
+
+    def end_service(self) -> None:
+        self._service.close()
+
     def run(
         self, typed: list[Any] | None, given: dict[str, Any], counts_on: bool, streams: bool
-    ) -> Task[list[Row]]:
-        """With `counts_on`, prompts are numbered after earlier calls', and so draw afresh."""
+    ) -> Task[tuple[list[Row], int]]:
+        """Returns the rows, and the index of the input's first prompt.
+
+        With `counts_on`, prompts are numbered after earlier calls', and so draw afresh.
+        """
         settings, first = settings_from(given), self._next_index if counts_on else 0
         if earlier := resuming.precedent_of(settings):
             first = earlier["first_index"]
@@ -93,8 +109,8 @@ class Session:
         end = max((prompt.index + 1 for prompt in selection), default=0) if counts_on else 0
         with self._reserving(end, streams):
             if settings.out:
-                return (yield from self._recorded(settings, selection, Path(settings.out)))
-            return (yield from self._unrecorded(settings, selection, streams))
+                return (yield from self._recorded(settings, selection, Path(settings.out))), first
+            return (yield from self._unrecorded(settings, selection, streams)), first
 
     @contextmanager
     def _reserving(self, end: int, streams: bool) -> Iterator[None]:
@@ -130,7 +146,7 @@ class Session:
         driver = Driver(settings, self._deployment, selection, self._console, datetime.now())
         if streams and selection.samples != 1:
             raise InputError(f"stream takes one prompt and one sample, not {selection.samples}.")
-        on_text = (lambda text: self._emit("text", text)) if streams else None
+        on_text = (lambda text: self._emit("output", text)) if streams else None
         yield from driver.run(
             lambda samples, _: rows.extend(s.row for s in samples), set(), on_text
         )

@@ -17,6 +17,7 @@ from specfed_mpi.records.batch_output import write_batch_output
 from specfed_mpi.records.generations import write_in_order
 from specfed_mpi.records.manifest import Manifest, read_manifest
 from specfed_mpi.records.metrics import merge_metrics
+from specfed_mpi.records.teacher import write_teacher_file
 
 LOCK = ".lock"
 _PRIVATE_LOCK = ".lock-private"
@@ -151,6 +152,8 @@ def finish(folder: Path, manifest: Manifest, sources: list[tuple[Path, int]]) ->
     merge_metrics(sources, folder, manifest | latest)
     if manifest["has_requests"]:
         write_batch_output(folder, manifest)
+    if top_k := manifest["settings"]["teacher_top_k"]:
+        write_teacher_file(folder, top_k)
     summary = summaries.summarize(folder, manifest)
     write_json(folder / summaries.FILE_NAME, summary)
     return summary

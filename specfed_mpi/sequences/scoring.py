@@ -38,6 +38,12 @@ class Text:
     windows: list[Window]
 
     @property
+    def prompt_ids(self) -> list[int]:
+        """The tokens before the text, as the first worker with a weight has them."""
+        tokens = self.windows[0].request.tokens
+        return list(tokens[min(tokens)])
+
+    @property
     def symbols(self) -> list[int]:
         return [symbol for window in self.windows for symbol in window.symbols]
 

@@ -6,7 +6,7 @@ any penalty or filter.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -31,9 +31,10 @@ def tempered(logits: torch.Tensor, temperatures: list[float]) -> torch.Tensor:
 def first_width(params: SamplingParams, top: int) -> int:
     """How many entries a worker first sends for each position of a given text.
 
-    Even with no `top` it sends its likeliest symbol, which mostly settles `is_greedy`.
+    Some position of a text nearly always needs more than a few spare entries, and would cost the
+    whole text an exchange. With no `top`, the likeliest symbol mostly settles `is_greedy`.
     """
-    return top + _SPARE if top and not params.sampling.is_product else 1
+    return 2 * top + _SPARE if top and not params.sampling.is_product else 1
 
 
 def look_up(logits: torch.Tensor, ids: NDArray[np.int64], needs: list[Need]) -> list[Candidates]:
@@ -99,51 +100,68 @@ class Inquiry(ABC):
         )
 
 
+class _Bounds(NamedTuple):
+    """What the answers so far prove about the ensemble's log-probabilities of N tokens."""
+
+    tokens: NDArray[np.int64]  # [N]: some worker has sent each of these.
+    is_unsent: NDArray[np.bool_]  # [workers, N]
+    lows: NDArray[np.float64]  # [N]
+    highs: NDArray[np.float64]  # [N]
+    others: float  # No other token has more than this.
+
+
 class MeanInquiry(Inquiry):
-    _width = 0
+    def __init__(self, weights: tuple[float, ...], token: int, top: int) -> None:
+        super().__init__(weights, token, top)
+        self._width = top and top + _SPARE
 
-    def _mixed(self, logs: list[float]) -> float:
-        if (peak := max(logs)) == -math.inf:
-            return peak
-        pairs = zip(self._answers, logs, strict=True)
-        return peak + math.log(sum(self._weights[w] * math.exp(log - peak) for w, log in pairs))
+    def _of_chosen_token(self) -> tuple[dict[int, float], float]:
+        """Gives each worker's log-probability, and the ensemble's."""
+        logs = {worker: answer.scores[self._token] for worker, answer in self._answers.items()}
+        if (peak := max(logs.values())) == -math.inf:
+            return logs, peak
+        total = sum(self._weights[w] * math.exp(log - peak) for w, log in logs.items())
+        return logs, peak + math.log(total)
 
-    def _lows(self) -> dict[int, float]:
-        each = [answer.scores for answer in self._answers.values()]
-        seen = {token for scores in each for token in scores}
-        return {t: self._mixed([scores.get(t, -math.inf) for scores in each]) for t in seen}
+    def _bounds(self) -> _Bounds:
+        answers = self._answers.values()
+        tokens = sorted(set[int]().union(*(answer.scores for answer in answers)))
+        # The last column stands for any token that nobody has sent.
+        logs = np.array([[*map(a.scores.get, tokens, repeat(math.inf)), math.inf] for a in answers])
+        is_unsent, bounds = logs == math.inf, [[answer.bound] for answer in answers]
+        log_weights = np.array([[math.log(self._weights[w])] for w in self._answers])
+        lows = np.logaddexp.reduce(np.where(is_unsent, -math.inf, logs) + log_weights)
+        highs = np.logaddexp.reduce(np.where(is_unsent, bounds, logs) + log_weights)
+        return _Bounds(np.array(tokens), is_unsent[:, :-1], lows[:-1], highs[:-1], highs[-1])
 
-    def _high(self, token: int) -> float:
-        return self._mixed([a.scores.get(token, a.bound) for a in self._answers.values()])
-
-    def _nth(self, values: Iterable[float]) -> float:
-        return [*sorted(values, reverse=True), *[-math.inf] * self.top][self.top - 1]
+    def _nth(self, values: NDArray[np.float64]) -> float:
+        return float(np.sort(values)[-self.top]) if self.top <= len(values) else -math.inf
 
     def is_surely_beaten(self) -> bool:
-        return max((lows := self._lows()).values()) > lows[self._token]
+        bounds = self._bounds()
+        return bool(bounds.lows.max() > bounds.lows[bounds.tokens.searchsorted(self._token)])
 
     def advance(self) -> Likelihoods | list[Need]:
-        answers = self._answers
-        if not (lows := self._lows()):
-            self._width = self.top and self.top + _SPARE
-            return [Need(worker, self._width, (self._token,)) for worker in answers]
+        if not any(answer.scores for answer in self._answers.values()):
+            return [Need(worker, self._width, (self._token,)) for worker in self._answers]
+        likeliest = {}
         if self.top:
-            highs, floor = {token: self._high(token) for token in lows}, self._nth(lows.values())
-            # If a token that nobody sent (-1) could be in the top, only a wider ask can tell.
-            if is_narrow := self._high(-1) > self._nth(highs.values()):
+            tokens, is_unsent, lows, highs, others = self._bounds()
+            floor = self._nth(lows)
+            # If a token that nobody sent could be in the top, only a wider ask can tell.
+            if is_narrow := bool(others > self._nth(highs)):
                 self._width = max(self._width * _GROWTH, self.top + _SPARE)
-            contenders = sorted(t for t, high in highs.items() if high >= floor and high > lows[t])
-            needs = [
-                Need(
-                    w,
-                    self._width * is_narrow,
-                    tuple(t for t in contenders if t not in answer.scores),
+            is_wanted = is_unsent & (highs >= floor) & (highs > lows)
+            if is_narrow or is_wanted.any():
+                needs = (
+                    Need(worker, self._width * is_narrow, tuple(tokens[wanted].tolist()))
+                    for worker, wanted in zip(self._answers, is_wanted, strict=True)
                 )
-                for w, answer in answers.items()
-            ]
-            if needs := [need for need in needs if need.width or need.tokens]:
-                return needs
-        return self._result({w: answer.scores[self._token] for w, answer in answers.items()}, lows)
+                return [need for need in needs if need.width or need.tokens]
+            best = lows >= floor
+            likeliest = dict(zip(tokens[best].tolist(), lows[best].tolist(), strict=True))
+        by_worker, mixed = self._of_chosen_token()
+        return self._result(by_worker, likeliest | {self._token: mixed})
 
 
 class ProductInquiry(Inquiry):

@@ -1,6 +1,7 @@
 """Given texts whose likelihood is wanted. Each takes one pass, with no drafts."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from specfed_mpi.prompts.prompt import Prompt
@@ -19,6 +20,8 @@ class Window:
     output_tokens: int  # They are this many of the first worker's tokens.
     found: list[Likelihoods] = field(default_factory=list)
     teacher_top_k: int = 0
+    # With this limit, a round reads at most so many symbols of all the windows that have it.
+    symbols_per_round: int | None = None
 
     @property
     def top(self) -> int:
@@ -104,10 +107,36 @@ class WindowSequence(Sequence):
         super().__init__(window.request, sample)
         self.window = window
         self.cached_tokens, self.token_limit = window.cached_tokens, window.cached_tokens + 1
+        self.piece: list[int] = []  # The current round reads these of the window's symbols.
+        self._piece_start = 0
         self._found: dict[int, Likelihoods] = {}
 
+    def choose_piece(self, most: int | None) -> None:
+        """Takes the symbols that follow those whose likelihoods are known."""
+        self._piece_start = start = len(self._found)
+        self.piece = self.window.symbols[start : None if most is None else start + most]
+
+    def evict(self) -> None:
+        """The workers have lost the earlier pieces, so the window starts again."""
+        super().evict()
+        self._found.clear()
+
     def keep_likelihoods(self, position: int, found: Likelihoods) -> None:
-        self._found[position] = found
+        """`position` counts from the start of the current piece."""
+        self._found[self._piece_start + position] = found
         if len(self._found) == len(self.window.symbols):
             self.window.found = [self._found[number] for number in range(len(self._found))]
             self.finish_reason = self.finish_reason or "stop"
+
+
+def choose_pieces(sequences: Iterable[Sequence]) -> None:
+    """Shares out a round among the windows of these sequences, none of which is in a round.
+
+    Further questions about a piece are cheap only while the workers still hold its logits.
+    """
+    taken = 0
+    for sequence in sequences:
+        if isinstance(sequence, WindowSequence):
+            limit = sequence.window.symbols_per_round
+            sequence.choose_piece(None if limit is None else max(limit - taken, 0))
+            taken += len(sequence.piece)

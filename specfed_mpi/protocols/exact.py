@@ -178,7 +178,7 @@ class Race:
         reach = np.inf if product.must_send_support(draws, draws.worker) else self.reach
         draws = product.shaped(draws, draws.worker)
         if width == WHOLE:
-            return list(map(self.wire.encode_whole, product.log_scores(draws, self.uses_triton)))
+            return list(map(self.wire.encode_whole, product.log_scores(draws)))
         answers = [Candidates({}, math.inf)] * len(draws.places)
         if width:
             scores, tokens, counts = self._within(draws, width, reach)
@@ -188,7 +188,7 @@ class Race:
             if not any(draws.named or ()):
                 return encoded
             answers = self.wire.decode_candidates(b"".join(encoded))
-        every = product.log_scores(draws, self.uses_triton)
+        every = product.log_scores(draws)
         for row, named in enumerate(draws.named or ()):
             values = every[row, np.searchsorted(self.ids, named)].tolist()
             answers[row] = answers[row].joined(

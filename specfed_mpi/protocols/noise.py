@@ -5,10 +5,7 @@ Each is a hash of a position's noise key, a stream and a token id, so no generat
 
 import hashlib
 import struct
-from collections.abc import Callable
-from contextlib import suppress
 from enum import IntEnum
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -60,29 +57,7 @@ def _hash_on_cpu(ids: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.
     return bits
 
 
-def _hash_in_torch(ids: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    bits: torch.Tensor = hash_ids(ids, keys[:, None])
-    return bits.float()
-
-
-@cache
-def proved_hash(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """Returns the Triton hash if it gives torch's bits on this device, and otherwise torch's.
-
-    Triton may find no C compiler, or may not support the GPU.
-    """
-    ids, keys = torch.arange(1500) * 101, torch.tensor([0, -(2**63), 0x1234_5678_9ABC_DEF0])
-    with suppress(Exception):
-        from specfed_mpi.protocols.gpu_noise import hash_on_gpu
-
-        if hash_on_gpu(ids.to(device), keys.to(device)).cpu().equal(_hash_in_torch(ids, keys)):
-            return hash_on_gpu
-    return _hash_in_torch
-
-
-def exponential(
-    noise_keys: list[NoiseKey], stream: Stream, ids: torch.Tensor, uses_triton: bool = False
-) -> torch.Tensor:
+def exponential(noise_keys: list[NoiseKey], stream: Stream, ids: torch.Tensor) -> torch.Tensor:
     """Returns [positions, ids] of Exponential(1) noise in float32.
 
     Values are finite and never 0. They are finest near 0, since small noise is what wins a race.
@@ -91,7 +66,7 @@ def exponential(
     if ids.is_cpu:
         bits = torch.from_numpy(_hash_on_cpu(ids.numpy(), keys.numpy()))
     else:
-        bits = (proved_hash(ids.device) if uses_triton else _hash_in_torch)(ids, keys)
+        bits = hash_ids(ids, keys[:, None]).float()
     return bits.add_(0.5).mul_(-(2.0**-40)).clamp_(min=-BELOW_ONE).log1p_().neg_()
 
 

@@ -72,11 +72,11 @@ def must_send_support(draws: Draws, worker: int) -> bool:
     return is_first and draws.sampling.has_filters and min(draws.weights) < 0
 
 
-def log_scores(draws: Draws, uses_triton: bool) -> NDArray[np.float32]:
+def log_scores(draws: Draws) -> NDArray[np.float32]:
     """Returns log(p / E^T) as [positions, V], for draws that `shaped` has returned."""
     logs = draws.logits.log_softmax(-1)
     if temperature := draws.sampling.temperature:
-        logs -= exponential(draws.places, Stream.RACE, draws.ids, uses_triton).log_() * temperature
+        logs -= exponential(draws.places, Stream.RACE, draws.ids).log_() * temperature
     return to_host(logs).numpy()
 
 

@@ -1,4 +1,4 @@
-"""The short Llama route's steps, on PyTorch's own kernels."""
+"""The short Llama route's steps, on a GPU: PyTorch's products and norms, and our Triton kernels."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class _Matrix:
             total += self._bias
 
 
-class TorchKernels:
+class GpuKernels:
     def __init__(self) -> None:
         from specfed_mpi.models.gpu import elementwise  # Only PyTorch's CUDA build has Triton.
 

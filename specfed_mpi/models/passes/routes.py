@@ -10,7 +10,7 @@ from specfed_mpi.models.checkpoints.files import is_out_of_memory
 from specfed_mpi.models.cpu.kernels import CpuKernels
 from specfed_mpi.models.cpu.pages import CpuPages
 from specfed_mpi.models.cpu.weights import WrongProduct
-from specfed_mpi.models.gpu.kernels import TorchKernels
+from specfed_mpi.models.gpu.kernels import GpuKernels
 from specfed_mpi.models.passes import llama, recurrent
 from specfed_mpi.models.passes.attention import Pages, TorchPages
 from specfed_mpi.models.passes.flat import FlatForward
@@ -43,7 +43,7 @@ class Routes:
 
     @cached_property
     def _llama(self) -> llama.LlamaWeights:
-        kernels = CpuKernels() if self.mode == "packed" else TorchKernels()
+        kernels = CpuKernels() if self.mode == "packed" else GpuKernels()
         return llama.LlamaWeights(self.transformer.model, kernels, self.transformer.updates)
 
     def _fast_pages(self, blocks: int, rows: int) -> Any:

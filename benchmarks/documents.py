@@ -200,6 +200,7 @@ def speed(options, study):
     )
     flags = ["--prompts", str(prompts), "--workers", *[MEDIUM] * 4, "--documents", *study.deal(4)]
     flags += ["--temperature", "0", "--max-new-tokens", str(NEW_TOKENS), "--device", "cpu"]
+    flags += ["--dtype", "float32"]
 
     def ours(ranks):
         return len(questions) / summary_of(run_ours(flags, ranks=ranks))["generation_seconds"]

@@ -69,19 +69,16 @@ class ServedFolder:
             self._claim = claim.pop_all()
         self._manifest = manifest
         self.next_index = max((index + 1 for index, _ in log.earlier), default=0)
-        self._last_report: RoundReport | None = None
         self._failure: str | None = None
 
     def record(self, samples: list[SampleRows], report: "RoundReport | None") -> None:
-        """Every running request passes on the same report, which is recorded once."""
         if not self._failure:  # Nothing may follow a line that was cut short.
             try:
-                self._recorder.record(samples, None if report is self._last_report else report)
+                self._recorder.record(samples, report)
             except OSError as error:
                 self._failure = f"Cannot write to {self._path}: {error.strerror or error}."
         if self._failure:
             raise Stopped(self._failure)
-        self._last_report = report
 
     def finish(self) -> None:
         with self._claim:

@@ -1,12 +1,12 @@
 """Rank 0's part of the OpenAI server: it puts each request in the engine's running batch."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime
 from itertools import count
 from typing import TYPE_CHECKING
 
-from specfed_mpi.errors import InputError, JobEnd
+from specfed_mpi.errors import InputError, JobEnd, Stopped
 from specfed_mpi.job.console import Console
 from specfed_mpi.job.driving import Task, row_maker
 from specfed_mpi.job.notes import notes
@@ -24,11 +24,23 @@ if TYPE_CHECKING:  # These import torch.
 _WARM_UP = Prompt(0, "Hello", settings={"samples": 1})
 
 
+@dataclass(eq=False)
+class _Answer:
+    """The state of one call to the API, which has an engine's request for each prompt."""
+
+    # Each open request's id gives the number of its first choice.
+    first_choices: dict[int, int] = field(default_factory=dict)
+    unsent: list[Output] = field(default_factory=list)
+    failure: JobEnd | None = None
+
+
 class Service:
     def __init__(self, settings: Settings, deployment: "Deployment", console: Console) -> None:
         self._settings, self._deployment = settings, deployment
         self._engine, self._rows = deployment.load(), row_maker(settings, deployment)
         self._intakes: dict[date, Intake] = {}
+        self._answers: dict[int, _Answer] = {}  # These are keyed by each open request's id.
+        self._last_updates: list[Update] | None = None
         self._intake().render(_WARM_UP)  # Settings that no request could use are refused here.
         for note in (*deployment.loading_notes, *notes(settings, deployment, self._intake(), [])):
             console.note(note)
@@ -58,43 +70,56 @@ class Service:
         self, prompts: list[Prompt], streams: bool, send: Callable[[list[Output]], None]
     ) -> Task[None]:
         """Sends each step's output. Closing the task, or any sample's failure, aborts the rest."""
-        first_choices: dict[int, int] = {}  # Each open request's samples are numbered from this.
+        answer = _Answer()
         try:
             for number, request in enumerate(self._requests(prompts)):
                 request.streams = streams
-                first_choices[self._engine.add(request)] = number * len(request.samples)
-            while first_choices:
-                if outputs := self._outputs((yield self._engine), first_choices):
-                    send(outputs)
+                self._answers[request_id := self._engine.add(request)] = answer
+                answer.first_choices[request_id] = number * len(request.samples)
+            while answer.first_choices:
+                updates = yield self._engine
+                if updates is not self._last_updates:  # Every task is given the same list.
+                    self._last_updates = updates
+                    self._hand_out(updates)
+                if answer.failure:
+                    raise answer.failure
+                if answer.unsent:
+                    send(answer.unsent)
+                    answer.unsent = []
         finally:
-            for request_id in first_choices:
+            for request_id in answer.first_choices:
+                del self._answers[request_id]
                 self._engine.abort(request_id)
 
-    def _outputs(self, updates: "list[Update]", first_choices: dict[int, int]) -> list[Output]:
+    def _hand_out(self, updates: "list[Update]") -> None:
+        """Gives each answer its part of a step, and records the step with one write to the disk."""
         from specfed_mpi.engine.rounds import RoundReport
         from specfed_mpi.engine.updates import NewText
         from specfed_mpi.sequences.sequence import Generation
 
-        outputs, samples, failure, report = list[Output](), [], None, None
+        samples, report, answers = [], None, list(self._answers.values())
         for update in updates:
             if isinstance(update, RoundReport):
                 report = update
-            elif (first := first_choices.get(update.request_id)) is None:
                 continue
-            elif isinstance(update, NewText):
-                outputs.append(Piece(first + update.sample, "content", update.text))
+            answer = self._answers[update.request_id]
+            first = answer.first_choices[update.request_id]
+            if isinstance(update, NewText):
+                answer.unsent.append(Piece(first + update.sample, "content", update.text))
             elif isinstance(result := update.result, Generation):
                 samples.append(self._rows.generated(result))
-                outputs.append(Done(first + result.sample, samples[-1].row))
+                answer.unsent.append(Done(first + result.sample, samples[-1].row))
                 if result.error:
-                    failure = (JobEnd if result.has_bad_logits else InputError)(result.error)
+                    kind = JobEnd if result.has_bad_logits else InputError
+                    answer.failure = kind(result.error)
                 if update.is_last:
-                    del first_choices[update.request_id]
-        if self._folder:
-            self._folder.record(samples, report)
-        if failure:
-            raise failure
-        return outputs
+                    del answer.first_choices[update.request_id], self._answers[update.request_id]
+        try:
+            if self._folder:
+                self._folder.record(samples, report)
+        except Stopped as error:
+            for answer in answers:
+                answer.failure = Stopped(str(error))
 
     def close(self) -> None:
         if self._folder:

@@ -23,7 +23,7 @@ _WHOLE_BYTES_AT_ONCE = 2**25  # One exchange may carry this much of whole distri
 
 def ask_for_text(sequence: WindowSequence) -> Ask:
     width = first_width(sequence.request.params, sequence.window.top)
-    needs = [Need(worker, width, tuple(sequence.window.symbols)) for worker in sequence.workers]
+    needs = [Need(worker, width, tuple(sequence.piece)) for worker in sequence.workers]
     return Ask(sequence, Topic.GIVEN_TEXT, 0, needs)
 
 
@@ -89,16 +89,17 @@ class Verifier:
     def _score(
         self, sequence: WindowSequence, by_position: list[Answers], pending: PendingRound
     ) -> None:
-        request, inquiries = sequence.request, []
-        for symbol, answers in zip(sequence.window.symbols, by_position, strict=True):
-            inquiries.append(inquiry_for(request.params, symbol, sequence.window.top, self._ids))
+        request, window, inquiries = sequence.request, sequence.window, []
+        for symbol, answers in zip(sequence.piece, by_position, strict=True):
+            inquiries.append(inquiry_for(request.params, symbol, window.top, self._ids))
             inquiries[-1].hear(answers)
         # `is_greedy` needs every position's likeliest symbol only if none is known to differ.
         may_be_greedy = not any(inquiry.is_surely_beaten() for inquiry in inquiries)
         for position, inquiry in enumerate(inquiries):
             inquiry.top = max(inquiry.top, int(may_be_greedy))
             self._advance(sequence, position, inquiry, pending)
-        pending.report.tokens[request.id] += sequence.window.output_tokens
+        tokens = window.output_tokens * len(sequence.piece) // len(window.symbols)
+        pending.report.tokens[request.id] += tokens
 
     def _advance(
         self, sequence: Sequence, position: int, inquiry: Inquiry, pending: PendingRound

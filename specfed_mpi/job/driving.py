@@ -6,6 +6,7 @@ Several library calls can share one engine, so none of them may loop over its st
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -17,6 +18,7 @@ from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records import teacher
 from specfed_mpi.settings import Settings
+from specfed_mpi.system.resources import logit_limits
 
 if TYPE_CHECKING:  # These import torch, which waits until the input has been checked.
     from specfed_mpi.engine.deployment import Deployment
@@ -46,6 +48,14 @@ def run_alone(task: Task[Result]) -> Result:
 
 def row_maker(settings: Settings, deployment: "Deployment") -> RowMaker:
     return RowMaker(deployment.unit.describe, len(settings.workers))
+
+
+def _held_positions(deployment: "Deployment") -> int | None:
+    """Every rank can hold the logits of this many positions. On bytes it holds them all."""
+    if deployment.unit.name != "token":
+        return None
+    row_bytes = 4 * len(deployment.unit.ids) * max(map(len, deployment.federation.placement))
+    return max(logit_limits(is_gpu=False).held // row_bytes, 1)
 
 
 class Driver:
@@ -98,12 +108,31 @@ class Driver:
             self._keep_alive()
             yield prompt
 
+    def _student_prompt(self, request: "ScoreRequest") -> list[int]:
+        """Gives the first worker's tokens of the prompt, unless a site keeps them private."""
+        first = request.windows[0].request
+        for worker, tokens in sorted(first.tokens.items()):
+            encoder = self._intake.encoders[worker]
+            if not (encoder.card.is_site and encoder.template and first.is_built_by(worker)):
+                return list(tokens)
+        return []
+
     def _score_requests(
         self, prompts: Iterator[Prompt], done: set[tuple[int, int]]
     ) -> "Iterator[ScoreRequest]":
+        held, top_k = _held_positions(self._deployment), self._settings.teacher_top_k or 0
         for request in self._intake.score_requests(prompts, done):
+            if top_k and not request.error and not self._student_prompt(request):
+                error = (
+                    "Only the sites know their chat templates, so this prompt has no tokens for a "
+                    "student. Add --chat off, and write the template into the prompt."
+                )
+                request = replace(request, texts=[], error=error)
             for window in request.windows:
-                window.teacher_top_k = self._settings.teacher_top_k or 0
+                window.teacher_top_k = top_k
+                # These two ask again about nearly every position.
+                if window.top or window.request.params.sampling.is_product:
+                    window.symbols_per_round = held
             yield request
 
     def run(
@@ -180,7 +209,7 @@ class Driver:
             if (top_k := self._settings.teacher_top_k) and not result.error:
                 (text,) = result.texts
                 tops = [one.top for one in text.found]
-                sample.row["teacher"] = teacher.packed(text.prompt_ids, tops, top_k)
+                sample.row["teacher"] = teacher.packed(self._student_prompt(result), tops, top_k)
         else:
             sample = rows.generated(result)
         if update.is_last:

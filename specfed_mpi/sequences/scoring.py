@@ -1,7 +1,7 @@
 """Given texts whose likelihood is wanted. Each takes one pass, with no drafts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from specfed_mpi.prompts.prompt import Prompt
@@ -39,12 +39,6 @@ class Text:
     content: str
     token_ids: list[int]
     windows: list[Window]
-
-    @property
-    def prompt_ids(self) -> list[int]:
-        """The tokens before the text, as the first worker with a weight has them."""
-        tokens = self.windows[0].request.tokens
-        return list(tokens[min(tokens)])
 
     @property
     def symbols(self) -> list[int]:
@@ -107,14 +101,15 @@ class WindowSequence(Sequence):
         super().__init__(window.request, sample)
         self.window = window
         self.cached_tokens, self.token_limit = window.cached_tokens, window.cached_tokens + 1
-        self.piece: list[int] = []  # The current round reads these of the window's symbols.
+        self.piece = window.symbols  # The current round reads these of the window's symbols.
         self._piece_start = 0
         self._found: dict[int, Likelihoods] = {}
 
-    def choose_piece(self, most: int | None) -> None:
-        """Takes the symbols that follow those whose likelihoods are known."""
+    def choose_piece(self, most: int) -> int:
+        """Takes the symbols that follow those whose likelihoods are known. Returns their number."""
         self._piece_start = start = len(self._found)
-        self.piece = self.window.symbols[start : None if most is None else start + most]
+        self.piece = self.window.symbols[start : start + most]
+        return len(self.piece)
 
     def evict(self) -> None:
         """The workers have lost the earlier pieces, so the window starts again."""
@@ -129,14 +124,20 @@ class WindowSequence(Sequence):
             self.finish_reason = self.finish_reason or "stop"
 
 
-def choose_pieces(sequences: Iterable[Sequence]) -> None:
-    """Shares out a round among the windows of these sequences, none of which is in a round.
+def with_pieces(ready: list[Sequence], busy: Container[Sequence]) -> list[Sequence]:
+    """Shares out the next round among the windows, and leaves out those that get no part of it.
 
     Further questions about a piece are cheap only while the workers still hold its logits.
     """
-    taken = 0
-    for sequence in sequences:
-        if isinstance(sequence, WindowSequence):
-            limit = sequence.window.symbols_per_round
-            sequence.choose_piece(None if limit is None else max(limit - taken, 0))
-            taken += len(sequence.piece)
+    kept, taken = [], 0
+    for sequence in ready:
+        if (
+            isinstance(sequence, WindowSequence)
+            and (limit := sequence.window.symbols_per_round)
+            and sequence not in busy
+        ):
+            if taken >= limit:
+                continue
+            taken += sequence.choose_piece(limit - taken)
+        kept.append(sequence)
+    return kept

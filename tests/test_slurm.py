@@ -161,3 +161,26 @@ def test_the_harness(slurm, zoo, tmp_path):
     log = drain(slurm)
     (results,) = (slurm.folder / "runs" / number).rglob("results_*.json")
     assert json.loads(results.read_text())["n-samples"]["pick"]["effective"] == 4, log
+
+
+_ASKING = """
+import json, subprocess, sys, urllib.request
+url, job = sys.argv[1:]
+body = {"prompt": "a", "n": 2, "max_tokens": 450, "logit_bias": {"1": -100}, "stream": True}
+headers = {"Content-Type": "application/json", "Authorization": "Bearer sesame"}
+request = urllib.request.Request(f"{url}/completions", json.dumps(body).encode(), headers)
+reply = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+subprocess.run(["scancel", "--signal=TERM", job], check=True)
+print(reply.read().decode())
+"""
+
+
+def test_the_server_finishes_its_requests_when_warned(slurm, zoo):
+    options = flags(workers=zoo.workers[0], batch_size=1, gamma=0, host="127.0.0.1")
+    key = "--export=ALL,SPECFED_API_KEY=sesame"
+    number = submit(slurm, "--ntasks=2", key, "jobs/serve.sbatch", *options)
+    log = slurm.folder / f"slurm-{number}.out"
+    url = wait_until(lambda: log.exists() and re.search(r"http://\S+", log.read_text()))[0]
+    assert slurm(sys.executable, "-c", _ASKING, url, number).count('"length"') == 2
+    drain(slurm)
+    assert "ExitCode=0:0" in slurm("scontrol", "show", "job", number), log.read_text()

@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -53,7 +54,13 @@ class Entrant:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
         )
+        threading.Thread(target=self._exit_on_failure, daemon=True).start()
         self._requests = requests.open("w", buffering=1)  # This waits until the models have loaded.
+
+    def _exit_on_failure(self):
+        """Opening a pipe would wait for ever for ranks that have died."""
+        if code := self._process.wait():
+            os._exit(code)
 
     def generate(self, rows):
         """Returns the seconds, and each sample's tokens."""

@@ -258,6 +258,7 @@ def test_tritons_race_is_used_only_if_it_is_right(device, monkeypatch):
         assert not is_right()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's log of 0 warns.
 @pytest.mark.parametrize("temperature", [0, 0.6, 1, 1.7])
 def test_tritons_best_scores_are_the_cpus(device, temperature):
     """The rows are peaked, flat with ties across tiles, and nearly all forbidden."""

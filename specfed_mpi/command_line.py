@@ -11,7 +11,14 @@ from typing import Any, NoReturn, get_origin
 from pydantic import ValidationError
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.settings import PER_WORKER_SETTINGS, Settings, first_problem, flag, group_of
+from specfed_mpi.settings import (
+    CONSTRAINTS,
+    PER_WORKER_SETTINGS,
+    Settings,
+    first_problem,
+    flag,
+    group_of,
+)
 
 # A flag from one of these groups replaces the config file's choice for the whole group.
 _ALTERNATIVES = [
@@ -19,7 +26,10 @@ _ALTERNATIVES = [
     ({"prompts", "prompt", "dataset"}, {"prompts", "prompt", "dataset"}),
     ({"template", "template_file"}, {"template", "template_file"}),
     ({"weights", "router"}, {"weights", "router"}),
+    (set(CONSTRAINTS), set(CONSTRAINTS)),
 ]
+# These settings name a file, unless their value is already what such a file holds.
+_CONTENT = {"json_schema": r"\A\s*\{", "grammar": r"(?m)^\s*start\s*:|::="}
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
@@ -29,7 +39,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def _is_list(name: str) -> bool:
-    return name in PER_WORKER_SETTINGS or get_origin(Settings.model_fields[name].annotation) is list
+    is_list = get_origin(Settings.model_fields[name].annotation) is list
+    return is_list or name in (*PER_WORKER_SETTINGS, "one_of")
 
 
 def build_parser(program: str, description: str, without: Container[str] = ()) -> Parser:
@@ -95,6 +106,20 @@ def _listed(name: str, value: Any) -> Any:
     return [value] if _is_list(name) and isinstance(value, str | int | float) else value
 
 
+def _file_content(name: str, value: Any) -> Any:
+    """A run records the content, so that a change to the file cannot pass for a resumed run."""
+    if name not in _CONTENT or not isinstance(value, str) or re.search(_CONTENT[name], value):
+        return value
+    try:
+        content = Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{flag(name)} {value:.200}: {error}") from None
+    if not re.search(_CONTENT[name], content):
+        wanted = "a rule named start or root" if name == "grammar" else "a JSON object"
+        raise InputError(f"{flag(name)} {value}: the file should hold {wanted}.")
+    return content
+
+
 def overridden(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Overrides `values` with the `config` file that `given` names, and then with `given`."""
     given = dict(given)
@@ -105,7 +130,7 @@ def overridden(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     for names, replaced in _ALTERNATIVES:
         if names & given.keys():
             values = {name: value for name, value in values.items() if name not in replaced}
-    return values | {name: _listed(name, value) for name, value in given.items()}
+    return values | {name: _listed(name, _file_content(name, v)) for name, v in given.items()}
 
 
 def settings_from(values: dict[str, Any]) -> Settings:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal, Self, cast, get_args
 
 from pydantic import (
@@ -29,6 +30,7 @@ PAPER_K = 320
 MAX_GAMMA = 64
 AUTO_GAMMA = 24  # No draft is longer than this under --gamma auto.
 MAX_LOGPROBS = 256
+MAX_CHOICES = 1024
 SITE_PREFIX = "site:"  # A worker with this prefix runs at another institution.
 MOST_ROUNDS = 4  # At most this many rounds are in flight at once.
 
@@ -39,11 +41,13 @@ SPEED_SETTINGS = {
     "min_workers",  # This one can change a token, but then the row says who took part.
 }  # fmt: skip
 EXACT_SPEED_SETTINGS = {"draft", "gamma", "reach", "cap"}
+CONSTRAINTS = ("json_schema", "regex", "one_of", "grammar")  # A request has at most one of these.
 # A row or a call may give these settings for itself.
 REQUEST_SETTINGS = (
     "temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "stop", "samples",
     "logprobs", "weights", "repetition_penalty", "presence_penalty", "frequency_penalty",
     "logit_bias", "tools", "chat_template_kwargs", "combine", "weighting", "router",
+    "tool_choice", "parallel_tool_calls", *CONSTRAINTS,
 )  # fmt: skip
 PER_WORKER_SETTINGS = ("template", "template_file", "system")
 # Other engines have these names for some of those settings.
@@ -52,6 +56,13 @@ SPELLINGS = {
     "max_completion_tokens": "max_new_tokens",
     "n": "samples",
     "top_logprobs": "logprobs",
+}
+# These settings take any text, in which these words have a fixed meaning.
+_FIXED_WORDS = {
+    "protocol": PROTOCOLS,
+    "draft": ["none"],
+    "documents": ["none"],
+    "tool_choice": ["auto", "none", "required"],
 }
 # transformers takes these arguments for itself, so they would never reach a template.
 _NOT_TEMPLATE_ARGUMENTS = {
@@ -76,10 +87,20 @@ def _template_arguments(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
+def _distinct(choices: list[str]) -> list[str]:
+    if repeated := [choice for choice, count in Counter(choices).items() if count > 1]:
+        raise ValueError(f"has {repeated[0]!r} twice")
+    return choices
+
+
 Nested = BeforeValidator(_from_json)
 PerWorker = str | list[str]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = dict[Annotated[str, Field(pattern=r"^\d+$")], Annotated[float, Field(ge=-100, le=100)]]
+Text = Annotated[str, Field(min_length=1)]
+Choices = Annotated[
+    list[Text], Field(min_length=1, max_length=MAX_CHOICES), AfterValidator(_distinct)
+]
 Positive = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -208,7 +229,7 @@ class Settings(BaseModel):
 
     samples: Positive = option(1, "sampling", "N", "generations per prompt")
     max_new_tokens: Positive = option(512, "sampling", "N", "the longest generation")
-    stop: list[Annotated[str, Field(min_length=1)]] = option(
+    stop: list[Text] = option(
         [], "sampling", "TEXT", r"end at this text; \n, \t and \\ mean newline, tab and backslash"
     )
     temperature: Annotated[float, Field(ge=0, le=10)] = option(1.0, "sampling", "T", "0 is greedy")
@@ -239,6 +260,21 @@ class Settings(BaseModel):
         None, "sampling", "N", "record each token's log-probabilities, and the N likeliest tokens"
     )
     seed: Seed = option(0, "sampling", "N", "fixes every random draw")
+    json_schema: Annotated[dict[str, Any], Nested] | None = option(
+        None, "sampling", "JSON|FILE", "the output is JSON that fits this schema; "
+        """'{"type": "object"}' is any object""",
+    )  # fmt: skip
+    regex: Text | None = option(None, "sampling", "R", "the whole output matches this expression")
+    one_of: Choices | None = option(
+        None, "sampling", "TEXT", "the output is one of these; rows give each one's probability"
+    )
+    grammar: Text | None = option(None, "sampling", "FILE", "the output follows this Lark or GBNF")
+    tool_choice: Text = option(
+        "auto", "sampling", "CHOICE", "auto, none, required, or the name of the tool to call"
+    )
+    parallel_tool_calls: Literal["on", "off"] = option(
+        "on", "sampling", "on|off", "off: a reply holds at most one tool call"
+    )
 
     score: bool = option(
         False, "scoring", "", "score each reference as its prompt's continuation; with no "
@@ -341,8 +377,10 @@ class Settings(BaseModel):
     def model_specs(self) -> list[ModelSpec]:
         """Returns the draft's spec, and then each worker's."""
         models = zip([self.draft, *self.workers], self.device, self.dtype, strict=True)
-        options = {"allow_pickle": self.allow_pickle, "is_audited": bool(self.audit_k)}
-        return [ModelSpec(*model, self.gpu_mode, **options) for model in models]
+        return [
+            ModelSpec(*model, self.gpu_mode, self.allow_pickle, is_audited=bool(self.audit_k))
+            for model in models
+        ]
 
     def documents_of(self, worker: int) -> str | None:
         path = self.documents[worker] if self.documents else "none"
@@ -357,8 +395,7 @@ class Settings(BaseModel):
     def _in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
         """Accepts a setting's fixed choices in any case. A name or a path keeps its case."""
         name = str(info.field_name)
-        words = {"protocol": PROTOCOLS, "draft": ["none"], "documents": ["none"]}.get(name)
-        words = words or _words(cls.model_fields[name].annotation)
+        words = _FIXED_WORDS.get(name) or _words(cls.model_fields[name].annotation)
         if isinstance(value, bool) and "off" in words:
             return words[0] if value else "off"
 
@@ -376,6 +413,7 @@ class Settings(BaseModel):
         self._check_sites()
         self._check_prompts()
         self._check_scoring()
+        self._check_constraints()
         return self
 
     def _refuse(self, names: list[str], reason: str) -> None:
@@ -503,6 +541,13 @@ class Settings(BaseModel):
             self._refuse(generation_settings(), "has no effect on scoring.")
             if not self.is_exact:
                 raise InputError(f"Scoring is always exact. Drop --protocol {self.protocol}.")
+
+    def _check_constraints(self) -> None:
+        given = [flag(name) for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InputError(f"{given[0]} and {given[1]} exclude each other.")
+        if given and not self.is_exact:
+            raise InputError(f"{given[0]} needs --protocol exact, not {self.protocol}.")
 
     def _check_prompts(self) -> None:
         if sum(map(bool, (self.prompts, self.prompt, self.dataset))) > 1:

@@ -107,10 +107,13 @@ class Reader:
             return context
         return context[: shared[0] - len(recent)] + middle + recent[shared[-1] :]
 
+    def total(self):
+        return self.masses().sum()
+
     def wake(self):
         now = len(self.text)
         while True:
-            total = self.masses().sum()
+            total = self.total()
             due = [cut for cut in self.asleep if cut[2] > (0.01 if cut[0] == now else 1) * total]
             if not due:
                 return

@@ -79,6 +79,10 @@ def test_marked_choices_are_never_guessed_at_or_shown_to_the_models(read):
         ({"seed": -2}, {"seed": 2**63 - 2}),
         ({"tool_choice": "none", "parallel_tool_calls": False, "function_call": "none"}, {}),
         ({"tools": [TOOL], "tool_choice": "none", "parallel_tool_calls": False}, {"tools": []}),
+        (
+            {"tools": [TOOL], "tool_choice": "any", "parallel_tool_calls": False},
+            {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": "off"},
+        ),
         ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
         ({"cache_prompt": True, "keep_alive": "5m", "top_k": -1.0}, {"top_k": 0}),
     ],
@@ -88,9 +92,8 @@ def test_what_other_engines_accept(read, body, settings):
 
 
 def test_what_cannot_be_honoured_is_still_refused(read):
-    for body in ({"parallel_tool_calls": False}, {"tool_choice": "required"}):
-        with pytest.raises(InputError, match=next(iter(body))):
-            read(request(prompt="a", **body), tools=[TOOL])
+    with pytest.raises(InputError, match="names no function"):
+        read(request(prompt="a", tool_choice={"type": "file_search"}), tools=[TOOL])
     with pytest.raises(InputError, match="its own row"):
         read(request(prompt=[[5], [6]]))
     with pytest.raises(InputError, match="no template"):

@@ -138,9 +138,9 @@ def test_a_rows_template_arguments_beat_the_flags(select, render):
         (batch("/v1/responses", input="u"), "picky", "/v1/responses"),
         (batch("/v1/completions", prompt=["a", "b"]), "picky", "its own row"),
         (
-            batch(messages=[ASK], response_format={"type": "json_object"}),
+            batch(messages=[ASK], response_format={"type": "yaml"}),
             "picky",
-            "body.response_format",
+            "response_format that is not supported",
         ),
         (batch(messages=[ASK], min_tokens=20), "picky", "body.min_tokens"),
         (batch(messages=[ASK], brand_new=1), "picky", "body.brand_new"),

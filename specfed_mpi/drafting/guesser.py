@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from specfed_mpi.drafting.costs import Chances
 from specfed_mpi.drafting.sources import DraftModel, ngram_guess
+from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.protocols.constrained import as_scores
 from specfed_mpi.protocols.exact import leader
 from specfed_mpi.protocols.types import Guess
 from specfed_mpi.sequences.sequence import Generation
@@ -31,7 +33,8 @@ class Guesser:
 
     def chance(self, node: Node) -> float:
         """The chance that a node's guess is right, if its parent's is."""
-        return self.chances.of(node.guess.evidence) if node.guess else 1.0
+        guess = node.guess
+        return self.chances.of(guess.evidence) if guess and guess.source != "grammar" else 1.0
 
     def children(self, sequence: Generation, position: TreePosition) -> list[TreePosition]:
         """The positions after this one that a model may read, the likeliest first."""
@@ -60,11 +63,24 @@ class Guesser:
 
     def adopt_answers(self, sequence: Generation) -> None:
         """Where some workers have answered, their best symbol replaces the earlier guesses."""
-        nodes = [sequence.root]
-        while nodes:
-            if len((node := nodes.pop()).answers) > node.answers_rated:
-                self._replace_guesses(node, leader(sequence.request.params, node.answers))
-            nodes += node.children.values()
+        params = sequence.request.params
+        places: list[tuple[Tokens, Node]] = [((), sequence.root)]
+        while places:
+            path, node = places.pop()
+            self._add_forced(sequence, path, node)
+            if len(node.answers) > node.answers_rated and node.forced is None:
+                self._replace_guesses(node, leader(params, as_scores(params, node.answers)))
+            places += [((*path, symbol), child) for symbol, child in node.children.items()]
+
+    def _add_forced(self, sequence: Generation, path: Tokens, node: Node) -> None:
+        """Adds the symbols that a grammar forces after a node. Such a guess cannot miss."""
+        while sequence.guide and not node.is_checked and len(path) <= sequence.guess_room:
+            has_ended = path and path[-1] in sequence.end_symbols
+            node.is_checked, node.forced = True, None if has_ended else sequence.forced_after(path)
+            if (symbol := node.forced) is not None:
+                child = node.child(guess := Guess(symbol, "grammar", ("grammar", 0)))
+                node.children, node.is_drafted, node.is_matched = {symbol: child}, True, True
+                child.guess, path, node = guess, (*path, symbol), child
 
     def _replace_guesses(self, node: Node, guess: Guess) -> None:
         for child in node.children.values():
@@ -87,14 +103,17 @@ class Guesser:
             position.node.is_matched = True
             guess = ngram_guess(sequence, position.path, self.symbols.ngram_lengths)
             if guess and guess.token in self.symbols.members:
-                self._suggest(position.node, guess)
+                path, guide = (*position.path, guess.token), sequence.guide
+                if not (guide and guide.forbids((*sequence.symbols, *path))):
+                    self._add_forced(sequence, path, self._suggest(position.node, guess))
 
     def add_draft_guesses(self, positions: list[SequencePosition]) -> None:
         """Runs the draft model once."""
         assert self.draft
         runs = self.draft.step([(sequence, position.path) for sequence, position in positions])
-        for (_, (_, node, _)), run in zip(positions, runs, strict=True):
+        for (sequence, (path, node, _)), run in zip(positions, runs, strict=True):
             node.is_drafted = True
             for guess in run:
                 node.is_drafted = True
-                node = self._suggest(node, guess)
+                path, node = (*path, guess.token), self._suggest(node, guess)
+                self._add_forced(sequence, path, node)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from specfed_mpi.models.passes.cache import BLOCK, blocks_for
+from specfed_mpi.sequences.choices import ChoiceScoring
 from specfed_mpi.sequences.request import DRAFT
 from specfed_mpi.sequences.sequence import Generation, Sequence
 
@@ -64,6 +65,8 @@ class Scheduler:
         self._free_slots = list(reversed(range(capacity.batch_size * capacity.most_batches)))
         self._vacated: list[int] = []
         self._finished: list[Sequence] = []
+        # A sample under `one_of` is held back until these, which score its choices, have ended.
+        self._scorings: dict[Sequence, ChoiceScoring] = {}
 
     def add(self, request_id: int, sequences: Iterator[Sequence]) -> None:
         self._unstarted[request_id] = sequences
@@ -73,6 +76,7 @@ class Scheduler:
         """Sequences in the batch keep their slots until the rounds that have them are back."""
         self._unstarted.pop(request_id, None)
         self._waiting = deque(s for s in self._waiting if s.request.id != request_id)
+        self._scorings = {s: one for s, one in self._scorings.items() if s.request.id != request_id}
         self._refill()
         for sequence in self.active:
             if sequence.request.id == request_id:
@@ -249,4 +253,16 @@ class Scheduler:
         for sequence in done:
             self._remove(sequence)
         finished, self._finished = self._finished + done, []
-        return finished
+        return [result for sequence in finished if (result := self._result_of(sequence))]
+
+    def _result_of(self, sequence: Sequence) -> Sequence | None:
+        """Returns the sample that is complete now that this sequence has ended, if any."""
+        if scoring := self._scorings.pop(sequence, None):
+            scoring.unfinished -= 1
+            return None if scoring.unfinished else scoring.finish()
+        if isinstance(sequence, Generation) and sequence.request.choices:
+            windows = (scoring := ChoiceScoring(sequence)).sequences
+            self._scorings |= dict.fromkeys(windows, scoring)
+            self._waiting.extendleft(reversed(windows))
+            return None if windows else sequence
+        return sequence

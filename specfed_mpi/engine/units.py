@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from specfed_mpi.drafting.guesser import Symbols
 from specfed_mpi.errors import InputError
+from specfed_mpi.grammars.guide import Guide
+from specfed_mpi.grammars.lexicon import ByteLexicon, Lexicon, TokenLexicon
 from specfed_mpi.intake.base import Intake, RunSettings
 from specfed_mpi.intake.on_bytes import ByteIntake
 from specfed_mpi.intake.on_tokens import TokenIntake
@@ -20,7 +22,7 @@ from specfed_mpi.models.text.decoding import Decoder, Misfits, TextStream
 from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
 from specfed_mpi.models.text.vocabulary import Vocabulary
 from specfed_mpi.protocols.base import ServerHalf
-from specfed_mpi.protocols.exact import Race
+from specfed_mpi.protocols.constrained import ConstrainedRace
 from specfed_mpi.protocols.paper import Speculation
 from specfed_mpi.sequences.byte_sequence import LONGEST_PATH, ByteSequence
 from specfed_mpi.sequences.request import DRAFT, Request
@@ -43,6 +45,7 @@ class Unit(ABC):
     name: str
     ids: NDArray[np.int64]  # These are the V symbols, in ascending order.
     symbols: Symbols
+    lexicon: Lexicon
     wire: Wire
     row_width: int  # A row of a model's logits has at most this many columns.
     is_python_heavy: bool  # Much of a worker's time goes to Python, which one thread runs.
@@ -70,16 +73,22 @@ class Unit(ABC):
         """The most symbols that may be guessed ahead of the committed ones."""
 
     @abstractmethod
-    def generation(self, request: Request, sample: int) -> Generation: ...
+    def _generation(self, request: Request, sample: int) -> Generation: ...
+
+    def generation(self, request: Request, sample: int) -> Generation:
+        sequence = self._generation(request, sample)
+        if grammar := request.params.grammar:
+            sequence.guide = Guide(self.lexicon, grammar)
+        return sequence
 
     @abstractmethod
     def describe(self, symbol: int) -> dict[str, Any]:
         """Gives a symbol's `token_id` and `bytes`, for a row's log-probabilities."""
 
-    def _race(self, settings: Settings, reach_share: float = 1.0) -> Race:
+    def _race(self, settings: Settings, reach_share: float = 1.0) -> ConstrainedRace:
         assert settings.reach
         reach, uses_triton = max(settings.reach * reach_share, 1.0), settings.gpu_mode != "plain"
-        return Race(self.wire, reach, settings.cap, self.ids, uses_triton)
+        return ConstrainedRace(self.wire, reach, settings.cap, self.ids, uses_triton)
 
 
 class TokenUnit(Unit):
@@ -90,6 +99,7 @@ class TokenUnit(Unit):
         self.symbols = Symbols(vocabulary.members, 1, 1.0, (1, 2, 3, 4, 5))
         self._decoder = Decoder(cards[0].tokenizer)
         self._misfits = Misfits(cards[0].tokenizer, self.ids)
+        self.lexicon = TokenLexicon(cards[0].tokenizer, self.ids, vocabulary.end_tokens)
         self._id_limit = max(card.head_size for model, card in cards.items() if model != DRAFT)
         self.wire, self.row_width, self._translate = Wire(self._id_limit), len(self.ids), None
         if DRAFT in cards:
@@ -107,15 +117,19 @@ class TokenUnit(Unit):
         return Speculation(settings, self.ids, self._misfits)
 
     def intake(self, run: RunSettings) -> Intake:
-        return TokenIntake(run, self._cards, self._vocabulary.members, self._translate)
+        return TokenIntake(
+            run, self._cards, self.lexicon, self._vocabulary.members, self._translate
+        )
 
     def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:
         skipped = np.delete(np.arange(self._id_limit), self.ids).tolist()
         absent = self._vocabulary.worker_view(worker).absent.tolist()
+        sizes = replace(sizes, end_tokens=self.lexicon.ends)
         return replace(sizes, id_limit=self._id_limit, skipped_ids=skipped, absent_columns=absent)
 
     def draft_reader(self, draft: "LocalModel", sizes: ReaderConfig) -> Reader:
-        return token_reader(draft, sizes, self._draft_view, self._misfits, self._translate)
+        view, translate = self._draft_view, self._translate
+        return token_reader(draft, sizes, view, self.lexicon, self._misfits, translate)
 
     def prepare(self) -> None:
         """Tokens need no tables."""
@@ -123,7 +137,7 @@ class TokenUnit(Unit):
     def longest_path(self, draft_tokens: int) -> int:
         return draft_tokens
 
-    def generation(self, request: Request, sample: int) -> Generation:
+    def _generation(self, request: Request, sample: int) -> Generation:
         text = TextStream(self._decoder, request.stops, request.params.healed)
         return TokenSequence(request, sample, self._vocabulary.end_tokens, text)
 
@@ -145,13 +159,14 @@ class ByteUnit(Unit):
         self._workers = [speller for model, speller in self._spellers.items() if model != DRAFT]
         self._members = set.intersection(*(speller.alphabet for speller in self._workers)) | {END}
         self.symbols = Symbols(self._members, 4, 0.65, (4, 8, 12, 16, 24))
+        self.lexicon = ByteLexicon(self._members)
         self.row_width = max(card.head_size for card in cards.values())
 
     def protocol(self, settings: Settings) -> ServerHalf:
         return self._race(settings, _BYTE_REACH_SHARE)
 
     def intake(self, run: RunSettings) -> Intake:
-        return ByteIntake(run, self._cards, self._members, self._spellers)
+        return ByteIntake(run, self._cards, self.lexicon, self._members, self._spellers)
 
     def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:
         return replace(sizes, id_limit=SYMBOLS, alphabet=frozenset(self._members - {END}))
@@ -167,7 +182,7 @@ class ByteUnit(Unit):
         """The workers' guesses are followed even where nothing is drafted."""
         return min(draft_tokens * self.symbols.per_token + _WAY_BYTES, LONGEST_PATH)
 
-    def generation(self, request: Request, sample: int) -> Generation:
+    def _generation(self, request: Request, sample: int) -> Generation:
         return ByteSequence(request, sample, self._workers)
 
     def describe(self, symbol: int) -> dict[str, Any]:

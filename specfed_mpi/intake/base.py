@@ -5,11 +5,13 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import json
 
 from specfed_mpi.errors import InputError
+from specfed_mpi.grammars.lexicon import Lexicon
+from specfed_mpi.intake.constraints import Constraints, RowSettings
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.text.chat import PromptEncoder
 from specfed_mpi.prompts.prompt import Prompt
@@ -17,10 +19,10 @@ from specfed_mpi.protocols.types import Penalties, Sampling, SamplingParams
 from specfed_mpi.router import read_router
 from specfed_mpi.sequences.request import Request, Retrieval
 from specfed_mpi.sequences.scoring import ScoreRequest, Text
-from specfed_mpi.settings import REQUEST_SETTINGS, Settings
+from specfed_mpi.settings import CONSTRAINTS, REQUEST_SETTINGS, Settings
 from specfed_mpi.transport.messages import SearchPrompt
 
-RowSettings = dict[str, Any]  # These are one prompt's values of `REQUEST_SETTINGS`.
+_OF_A_GRAMMAR = {*CONSTRAINTS, "tools", "tool_choice", "parallel_tool_calls"}
 
 
 class RunSettings(NamedTuple):
@@ -33,7 +35,7 @@ class RunSettings(NamedTuple):
 
 
 class Intake(ABC):
-    def __init__(self, run: RunSettings, cards: dict[int, Card]) -> None:
+    def __init__(self, run: RunSettings, cards: dict[int, Card], lexicon: Lexicon) -> None:
         """`cards` has each worker's card, and the draft's."""
         self.settings, self._date, self._on_progress = run.settings, run.date, run.on_progress
         self._defaults = {name: getattr(run.settings, name) for name in REQUEST_SETTINGS}
@@ -45,6 +47,7 @@ class Intake(ABC):
             model: PromptEncoder(card, self._uses_templates, run.date)
             for model, card in cards.items()
         }
+        self._constraints = Constraints(run.settings, cards, lexicon)
         self.router_at = cache(partial(read_router, workers=run.settings.workers))
 
     @abstractmethod
@@ -79,6 +82,9 @@ class Intake(ABC):
     def render(self, prompt: Prompt) -> dict[str, str]:
         """Gives the text that each worker reads. Refuses a wrong shape or wrong settings."""
         self._params(prompt, row := self._row_settings(prompt))
+        # A row's own constraint fails that row alone.
+        if not self.settings.is_scoring and prompt.settings.keys().isdisjoint(_OF_A_GRAMMAR):
+            self._constrain(Request(prompt, []), row)
         return {
             self.settings.worker_name(w): self.encoders[w].render(
                 prompt.conversation(self.settings, w)
@@ -143,6 +149,28 @@ class Intake(ABC):
         }
         return Retrieval(prompts, bool(owners), must_weigh)
 
+    def _reply_space(self, request: Request, row: RowSettings) -> str:
+        """Returns white space that a constrained reply must start with, and that is then cut."""
+        return ""
+
+    def _constrain(self, request: Request, row: RowSettings) -> None:
+        prompt, workers = (
+            request.prompt,
+            sorted(self._workers(row), key=lambda w: -row["weights"][w]),
+        )
+        is_chat = bool(self.encoders[workers[0]].template) and not (
+            prompt.is_raw or prompt.token_ids
+        )
+        conversation, tokens = prompt.conversation(self.settings, workers[0]), request.tokens
+        request.reply = self._constraints.reply_format(
+            row, workers, conversation, is_chat, tokens.get(workers[0], ())
+        )
+        grammar, healed, request.choices = self._constraints.grammar(
+            row, request.reply, request.params.healed, lambda: self._reply_space(request, row)
+        )
+        if grammar:
+            request.params = request.params._replace(grammar=grammar, healed=healed)
+
     def _complete(self, parts: list[Request], prompt: Prompt, row: RowSettings) -> None:
         retrieval = self._retrieval(prompt, row)
         varies = row["router"] or row["weighting"] == "prompt" or "weights" in prompt.settings
@@ -160,6 +188,7 @@ class Intake(ABC):
                     if prompt.is_empty:
                         raise InputError("The prompt is empty.")
                     request = self._request(prompt, samples, row := self._row_settings(prompt))
+                    self._constrain(request, row)
                     self._complete([request], prompt, row)
                 except InputError as error:
                     request = Request(prompt, samples, error=str(error))

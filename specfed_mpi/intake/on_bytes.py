@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import cache
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.intake.base import Intake, RowSettings, RunSettings
+from specfed_mpi.grammars.lexicon import Lexicon
+from specfed_mpi.intake.base import Intake, RunSettings
+from specfed_mpi.intake.constraints import RowSettings
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.text.spelling import Speller
 from specfed_mpi.prompts.prompt import Prompt
@@ -46,11 +48,12 @@ class ByteIntake(Intake):
         self,
         run: RunSettings,
         cards: dict[int, Card],
+        lexicon: Lexicon,
         members: set[int],
         spellers: dict[int, Speller],
     ) -> None:
         """`members` are the bytes that all workers have. Equal tokenizers share a speller."""
-        super().__init__(run, cards)
+        super().__init__(run, cards, lexicon)
         self._members, self._spellers = members, spellers
         self._has_one_tokenizer = len({one for m, one in spellers.items() if m != DRAFT}) == 1
 

@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.intake.base import Intake, RowSettings, RunSettings
+from specfed_mpi.grammars.lexicon import Lexicon
+from specfed_mpi.intake.base import Intake, RunSettings
+from specfed_mpi.intake.constraints import RowSettings
 from specfed_mpi.models.card import Card
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.text.decoding import Decoder
@@ -22,11 +24,12 @@ class TokenIntake(Intake):
         self,
         run: RunSettings,
         cards: dict[int, Card],
+        lexicon: Lexicon,
         members: set[int],
         translate: Callable[[int], Tokens] | None,
     ) -> None:
         """`members` are the ensemble's ids. `translate` gives the draft's tokens for one."""
-        super().__init__(run, cards)
+        super().__init__(run, cards, lexicon)
         self._members, self._translate = members, translate
         self._decoder = Decoder(cards[0].tokenizer)
         self._draft_decoder = Decoder(cards.get(DRAFT, cards[0]).tokenizer)
@@ -77,6 +80,21 @@ class TokenIntake(Intake):
         request.tokens = {m: distinct.setdefault(key := tuple(t), key) for m, t in tokens.items()}
         return request
 
+    def _spell(self, tokens: list[int]) -> bytes:
+        return self._decoder(tokens).encode()
+
+    def _reply_space(self, request: Request, row: RowSettings) -> str:
+        """A SentencePiece model starts its reply with a space, and should be left to do so."""
+        if request.prompt.token_ids or not request.tokens:
+            return ""
+        spaces = {
+            self.encoders[w].space_before_text(
+                request.prompt.conversation(self.settings, w), list(request.tokens[w]), self._spell
+            )
+            for w in self._workers(row)
+        }
+        return spaces.pop() if len(spaces) == 1 else ""
+
     def _contexts(self, prompt: Prompt, workers: list[int]) -> tuple[Contexts, set[str]]:
         """Returns the prompt's tokens, and the white space that workers expect before the text.
 
@@ -93,12 +111,9 @@ class TokenIntake(Intake):
         if settings.heal == "on" and len(end_spaces) == 1:
             conversations, end_space = {w: parts[w][0] for w in workers}, end_spaces.pop()
         contexts = {w: encoders[w].encode(conversations[w]) for w in workers}
-
-        def spell(tokens: list[int]) -> bytes:
-            return self._decoder(tokens).encode()
-
         spaces = (
-            encoders[w].space_before_text(conversations[w], contexts[w], spell) for w in workers
+            encoders[w].space_before_text(conversations[w], contexts[w], self._spell)
+            for w in workers
         )
         return contexts, {space + end_space for space in spaces}
 

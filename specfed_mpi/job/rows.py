@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.records.batch_output import spelled
 from specfed_mpi.records.schema import FINISH_REASONS, SOURCES
+from specfed_mpi.replies.parsing import reply_columns
 
 if TYPE_CHECKING:
     from specfed_mpi.engine.rounds import RoundReport
@@ -127,6 +128,11 @@ class RowMaker:
         row = _row(
             prompt, sequence.sample, text, tokens, sequence.finish_reason, error=sequence.error
         )
+        row |= reply_columns(request.reply, sequence.sample, text, sequence.is_complete)
+        if sequence.choice is not None and not sequence.error:
+            row["parsed"] = sequence.choice
+        if sequence.choice_probabilities:
+            row["choice_probabilities"] = sequence.choice_probabilities
         row |= _provenance(request)
         if request.logprobs is not None:
             # A first token that spells only the healed end of the prompt is not in the output.

@@ -46,9 +46,10 @@ class Prompt:
         content = self.contents[worker] if self.contents else self.content
         turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
         system = for_worker(settings.system, worker)
+        shows_tools = self.settings.get("tool_choice", settings.tool_choice) != "none"
         return Conversation(
             [{"role": "system", "content": system}, *turns] if system else turns,
-            self.settings.get("tools", settings.tools) or None,
+            (shows_tools and self.settings.get("tools", settings.tools)) or None,
             settings.chat_template_kwargs | self.settings.get("chat_template_kwargs", {}),
             self.is_raw,
         )

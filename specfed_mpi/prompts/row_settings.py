@@ -9,8 +9,16 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.prompts.files import TypedDecimal, is_blank, with_numbers
-from specfed_mpi.settings import REQUEST_SETTINGS, SPELLINGS, Settings, first_problem, normalised
+from specfed_mpi.prompts.constraint_settings import OTHER_NAMES, under_our_names
+from specfed_mpi.prompts.files import JSON, TypedDecimal, is_blank, with_numbers
+from specfed_mpi.settings import (
+    CONSTRAINTS,
+    REQUEST_SETTINGS,
+    SPELLINGS,
+    Settings,
+    first_problem,
+    normalised,
+)
 
 # A row's object with one of these names holds nothing but settings.
 _HOLDERS = {
@@ -23,8 +31,7 @@ _NO_EFFECT = {
 }  # fmt: skip
 # These are settings of other engines, with the values at which they ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},), "tool_choice": ("auto",), "modalities": (["text"],),
-    "parallel_tool_calls": (True,), "do_sample": (True,), "echo": (False,), "ignore_eos": (False,),
+    "modalities": (["text"],), "do_sample": (True,), "echo": (False,), "ignore_eos": (False,),
     "include_stop_str_in_output": (False,), "use_beam_search": (False,), "best_of": (1,),
     "num_beams": (1,), "num_return_sequences": (1,), "length_penalty": (1,), "typical_p": (1,),
     "min_tokens": (0,), "min_new_tokens": (0,), "no_repeat_ngram_size": (0,),
@@ -32,25 +39,16 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys([
         "stop_token_ids", "stop_sequences", "stop_strings", "max_output_tokens", "max_gen_toks",
         "bad_words", "allowed_token_ids", "prompt_logprobs", "reasoning_effort", "functions",
-        "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs",
         "truncate_prompt_tokens", "chat_template", "enable_thinking", "num_predict",
     ], ()),
 }  # fmt: skip
 # `_translate` gives these values a meaning in our settings.
-_TRANSLATED = {"tool_choice": "none", "parallel_tool_calls": False, "do_sample": False}
-_KNOWN = {*REQUEST_SETTINGS, *SPELLINGS, *UNSUPPORTED}
+_TRANSLATED = {"do_sample": False}
+_KNOWN = {*REQUEST_SETTINGS, *SPELLINGS, *OTHER_NAMES, *UNSUPPORTED}
 _ALSO_DATA = {
-    "n",
-    "samples",
-    "seed",
-    "stop",
-    "weights",
-    "tools",
-    "functions",
-    "combine",
-    "router",
-    "weighting",
-}
+    "n", "samples", "seed", "stop", "weights", "tools", "functions", "combine", "router",
+    "weighting", *CONSTRAINTS,
+}  # fmt: skip
 _TURN_KEYS = {"continue_final_message", "add_generation_prompt"}
 SETTING_COLUMNS = _KNOWN | _HOLDERS | _TURN_KEYS
 _WHOLE_NUMBERS = {"top_k", "seed", "max_new_tokens", "samples", "logprobs"}
@@ -104,8 +102,13 @@ def _as_meant(name: str, value: Any, place: str) -> Any:
             if isinstance(listed, list) and (name == "weights" or set(map(type, listed)) == {str}):
                 return listed
         return [value]
-    if name in ("chat_template_kwargs", "tools"):
+    if name == "one_of" and isinstance(value, str):
+        with suppress(ValueError):
+            return JSON.decode(value)
+    if name in ("chat_template_kwargs", "tools", "json_schema"):
         return with_numbers(value)
+    if name == "parallel_tool_calls" and isinstance(is_on := _from_cell(value), bool):
+        return "on" if is_on else "off"
     if isinstance(value, str) and (name in _WHOLE_NUMBERS or name in _FRACTIONS):
         value = _number(name, value, place)
     return 0 if name == "top_k" and value == -1 else value
@@ -117,13 +120,14 @@ def respelled(pairs: Iterable[tuple[str, Any]], place: str) -> dict[str, Any]:
     In OpenAI's chat format `logprobs` is a switch, and `top_logprobs` is the count.
     """
     values: dict[str, Any] = {}
-    for key, value in pairs:
+    for key, value in (ours for pair in pairs for ours in under_our_names(*pair, place)):
         name = SPELLINGS.get(key, key)
         if key == "logprobs" and str(value).lower() in ("true", "false"):
             name, value = "logprobs switch", str(value).lower() == "true"
         value = _as_meant(name, value, place)
         if values.setdefault(name, value) != value:
-            raise InputError(f"{place} sets {name} twice, to {values[name]!r} and {value!r}.")
+            both = f"{values[name]!r:.200} and {value!r:.200}"
+            raise InputError(f"{place} sets {name} twice, to {both}.")
     if (is_on := values.pop("logprobs switch", None)) is not None:
         values["logprobs"] = values.get("logprobs", 0) if is_on else None
     return values
@@ -137,12 +141,13 @@ def _pairs(
         name, key = str(spelling).strip().lower(), setting_name(spelling)
         # pandas writes NaN for what is missing, and white space can be a stop string.
         is_absent = value in (None, "", [], {}, "NaN") or (key != "stop" and is_blank(value))
+        is_absent &= not (key in ("json_schema", "guided_json") and value == {})  # It is any JSON.
         is_used = path + name in used or (path and any(u.startswith(f"{path}{key}.") for u in used))
         if is_used or is_absent or (path and key in _NO_EFFECT):
             continue
         if key in _HOLDERS and isinstance(value, dict):
             yield from _pairs(value, f"{path}{key}.", used, place)
-        elif key in REQUEST_SETTINGS or key in SPELLINGS:
+        elif key in REQUEST_SETTINGS or key in SPELLINGS or key in OTHER_NAMES:
             yield key, value
         elif key in _TURN_KEYS or (key in _TRANSLATED and _from_cell(value) == _TRANSLATED[key]):
             yield key, _from_cell(value)
@@ -165,13 +170,18 @@ def _translate(values: dict[str, Any], settings: Settings, place: str) -> None:
     if values.pop("do_sample", None) is not None:
         values["temperature"] = 0
     has_tools = bool(values.get("tools", settings.tools))
-    if values.pop("tool_choice", None) and has_tools:  # A model calls no tool that it cannot see.
-        values["tools"], has_tools = [], False
-    if values.pop("parallel_tool_calls", None) is not None and has_tools:
-        raise InputError(
-            f"{place} sets parallel_tool_calls to false, but nothing holds the models to one call. "
-            "Remove it."
-        )
+    if values.get("tool_choice") == "none":  # A model calls no tool that it cannot see.
+        values |= {"tool_choice": "auto"} | ({"tools": []} if has_tools else {})
+        has_tools = False
+    if not has_tools:
+        values.pop("parallel_tool_calls", None)
+    if len(given := [name for name in CONSTRAINTS if values.get(name) is not None]) > 1:
+        raise InputError(f"{place} sets both {given[0]} and {given[1]}. Keep one.")
+    if values.keys() & CONSTRAINTS:  # A row's constraint replaces the run's, of whichever kind.
+        values |= {name: None for name in CONSTRAINTS if name not in given}
+    for name in values.keys() & {"tool_choice", "parallel_tool_calls", *CONSTRAINTS}:
+        if values[name] == getattr(settings, name):
+            del values[name]
 
 
 def row_settings(

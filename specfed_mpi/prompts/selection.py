@@ -53,7 +53,7 @@ class _Source:
             **options,
         )
 
-    def _all_rows(self) -> Iterator[Row]:
+    def all_rows(self) -> Iterator[Row]:
         settings = self._settings
         if self._typed is not None:
             return (Row(f"prompts[{n}]", "" if v is None else v) for n, v in enumerate(self._typed))
@@ -78,12 +78,12 @@ class _Source:
             if Path(name).is_fifo():
                 raise InputError(f"{name} is a pipe, but --references reads both files twice.")
         field = self._settings.reference_field
-        return aligned_references(self._all_rows(), self._file(path, [field]), field)
+        return aligned_references(self.all_rows(), self._file(path, [field]), field)
 
     def prompts(self, first_index: int) -> Iterator[tuple[Row, Prompt]]:
         settings, layout, row = self._settings, self.layout, None
         references = self._references(settings.references) if settings.references else None
-        for count, row in enumerate((row for row in self._all_rows() if row.value is not None), 1):
+        for count, row in enumerate((row for row in self.all_rows() if row.value is not None), 1):
             reference = next(references) if references else None
             yield row, layout.prompt(first_index + count - 1, row, reference)
             if (
@@ -99,6 +99,11 @@ class _Source:
                 f"{settings.prompts or settings.dataset} holds no prompts. "
                 "A .csv or .tsv needs a header above its rows."
             )
+
+
+def input_rows(settings: Settings) -> Iterator[Any]:
+    """Yields the rows of the settings' file or data set, one for each prompt's index in turn."""
+    return (row.value for row in _Source(settings, None).all_rows() if row.value is not None)
 
 
 def _shuffled(count: int, seed: int) -> "np.ndarray[tuple[int], np.dtype[np.intp]]":

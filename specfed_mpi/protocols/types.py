@@ -53,6 +53,7 @@ class SamplingParams(NamedTuple):
     penalties: Penalties | None = None
     healed: str = ""  # This text was cut off the prompt's end, and the model must write it again.
     score_temperature: float = 1.0  # A model's log-probabilities are looked up at this temperature.
+    grammar: str = ""  # Each rank compiles this constraint with llguidance.
 
 
 class Draws(NamedTuple):
@@ -65,6 +66,9 @@ class Draws(NamedTuple):
     weights: tuple[float, ...] = (1.0,)
     worker: int = 0  # This worker's model gave the logits.
     named: list[tuple[int, ...]] | None = None  # The server asks for these tokens, by position.
+    # Under a grammar the logits are masked. In a mean, this [positions, 1] is then the logarithm of
+    # the probability that the allowed tokens had.
+    log_shares: "torch.Tensor | None" = None
 
 
 class Candidates(NamedTuple):
@@ -113,6 +117,7 @@ class PositionAnswers:
     answers: dict[int, Any]  # The key is a worker's number.
     guess: Guess | None
     asks: int = 1
+    forced: int | None = None  # The grammar leaves only this token, so answers may be missing.
 
 
 class Verdict(NamedTuple):

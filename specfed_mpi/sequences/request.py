@@ -6,6 +6,7 @@ from functools import cached_property
 from specfed_mpi.models.passes.cache import Tokens, keyed_blocks
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.protocols.types import Sampling, SamplingParams
+from specfed_mpi.replies.formats import ReplyFormat
 
 DRAFT = -1  # This stands for the draft model in mappings that are keyed by worker.
 
@@ -45,6 +46,8 @@ class Request:
     retrieval: Retrieval | None = None
     has_own_weights: bool = False  # They come from its row, a router or its question.
     took_part: list[int] | None = None  # Under --min-workers, these workers were present.
+    reply: ReplyFormat = field(default_factory=ReplyFormat)
+    choices: dict[str, Tokens] = field(default_factory=dict)  # `one_of` gives these their symbols.
     streams: bool = False  # The engine reports text as soon as it is final.
     id: int = -1  # The engine sets this.
 

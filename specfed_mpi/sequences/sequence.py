@@ -7,6 +7,9 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from specfed_mpi.grammars.guide import Guide
+from specfed_mpi.grammars.lark import short_reason
+from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.text.decoding import TextStream
 from specfed_mpi.protocols.likelihoods import Likelihoods
 from specfed_mpi.protocols.types import Candidates, Guess, NoiseKey, PositionAnswers, Verdict
@@ -113,6 +116,22 @@ class Generation(Sequence):
         self.positions: list[Position] = []
         self.streamed_length = 0  # This many characters of the text have been reported.
         self.first_token_at = float("nan")
+        self.guide: Guide | None = None  # A constrained sample has one.
+        self.choice: str | None = None  # Under `one_of`, these two are set after the sample ends.
+        self.choice_probabilities: dict[str, float] | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the output came to its own end, and was cut by no limit or stop string."""
+        return self.finish_reason == "stop" and self.symbols[-1] in self.end_symbols
+
+    def forced_after(self, path: Tokens) -> int | None:
+        """The only symbol that the grammar lets follow the committed ones and a guessed path."""
+        return self.guide.forced((*self.symbols, *path)) if self.guide else None
+
+    def tokens_before(self, position: int) -> int:
+        """The committed symbols before a position take at most this many tokens in any cache."""
+        return self.cached_tokens
 
     @property
     def guess_room(self) -> int:
@@ -132,16 +151,30 @@ class Generation(Sequence):
         self.root, self.undrafted = Node(), len(self.symbols)
 
     def answers_at_root(self) -> PositionAnswers | None:
-        """The first uncommitted position, if every worker has answered for it."""
+        """The first uncommitted position, if every worker has answered for it.
+
+        A forced symbol needs no answers, unless its log-probability is wanted.
+        """
         root, params = self.root, self.request.params
-        if self.finish_reason or self.is_asking or len(root.answers) < len(self.workers):
+        if self.finish_reason or self.is_asking:
+            return None
+        forced = root.forced if root.is_checked or not self.guide else self.forced_after(())
+        is_free = forced is not None and self.request.logprobs is None
+        if len(root.answers) < len(self.workers) and not is_free:
             return None
         guess = None
         if (child := next(iter(root.children.values()), None)) and child.guess:
             guess = child.guess if child.is_planned else replace(child.guess, source="none")
         place = NoiseKey(params.seed, params.prompt, self.sample, len(self.symbols))
-        answers = {worker: root.answers[worker] for worker in self.workers}
-        return PositionAnswers(params, place, answers, guess, self.asks)
+        answers = {w: root.answers[w] for w in self.workers if w in root.answers}
+        return PositionAnswers(params, place, answers, guess, self.asks, forced)
+
+    def fail(self, reason: str) -> None:
+        """A worker reports a grammar's failure as it does NaN, so the grammar is tried here."""
+        if self.has_bad_logits and self.guide and not self.guide.mask(self.symbols):
+            self.has_bad_logits = False
+            reason = f"The constraint cannot be followed further: {short_reason(self.guide.error)}"
+        super().fail(reason)
 
     def failed_at_root(self) -> list[int]:
         """The workers that gave NaN at the first uncommitted position.
@@ -170,9 +203,13 @@ class Generation(Sequence):
         source, place = (
             (guess.source, self.accepted_run) if (guess := next(planned, None)) else ("none", 0)
         )
+        if self.guide and not verdict.metrics["asks"]:  # No answer was needed to decide it.
+            source = "grammar"
         if not self.positions:
             self.first_token_at = time.perf_counter()
         self._write(Position(symbol, verdict.metrics, source, self.root.is_planned, place))
+        if self.guide and self.guide.forbids(self.symbols):
+            self.fail("A worker gave a score to a token that the constraint forbids.")
         return [child.guess for child in node.children.values() if child.guess]
 
     def take_new_text(self) -> str:
@@ -202,6 +239,14 @@ class TokenSequence(Generation):
     ) -> None:
         super().__init__(request, sample, end_tokens)
         self._text = text
+
+    def forced_after(self, path: Tokens) -> int | None:
+        token = super().forced_after(path)
+        is_first = token is not None and not (self.symbols or path)
+        return None if is_first and not self._text.may_start_with(token or 0) else token
+
+    def tokens_before(self, position: int) -> int:
+        return position
 
     def _write(self, position: Position) -> None:
         token, text, self.cached_tokens = position.symbol, self._text, len(self.symbols)

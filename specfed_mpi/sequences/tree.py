@@ -10,8 +10,8 @@ class Node:
     """One position in the text, reached by the guesses on the path from the root."""
 
     __slots__ = (
-        "answers", "answers_rated", "asked", "children", "failed", "guess", "is_drafted",
-        "is_matched", "is_planned",
+        "answers", "answers_rated", "asked", "children", "failed", "forced", "guess",
+        "is_checked", "is_drafted", "is_matched", "is_planned",
     )  # fmt: skip
 
     def __init__(self, guess: Guess | None = None) -> None:
@@ -21,6 +21,8 @@ class Node:
         self.failed: tuple[int, ...] = ()  # These workers gave NaN here in place of an answer.
         self.asked = 0  # Bit i is set once worker i has been asked about this node.
         self.answers_rated = 0  # The children's chances reflect this many of the answers.
+        self.is_checked = False  # The grammar has been asked whether it forces the next symbol.
+        self.forced: int | None = None
         self.is_drafted = False  # The draft model has proposed its children.
         self.is_matched = False  # The n-gram search has proposed its child.
         self.is_planned = False  # It was sent to the workers, so its guess counts in the metrics.

@@ -16,6 +16,7 @@ class ReaderConfig(Struct):
     skipped_ids: list[int] = []
     absent_columns: list[int] = []  # This model gives probability 0 to these of the ensemble's ids.
     alphabet: frozenset[int] | None = None  # On bytes, every worker can read these.
+    end_tokens: list[int] = []  # On tokens, a grammar allows these once its text is complete.
 
 
 class RaceConfig(Struct, tag=True):

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from specfed_mpi.models.passes.cache import Tokens
-from specfed_mpi.protocols.types import Penalties, SamplingParams
+from specfed_mpi.protocols.types import Draws, Penalties, SamplingParams
 
 
 class Context(NamedTuple):
@@ -51,6 +51,20 @@ def _penalise(
     if output and (penalties.presence or penalties.frequency):
         columns, counts = _counted(output, ids, logits.device)
         logits[columns] -= counts * penalties.frequency + penalties.presence
+
+
+def constrained(draws: Draws, allowed: torch.Tensor) -> Draws:
+    """Masks all but the `allowed` [positions, V] symbols, and notes the share that they had."""
+    sampling, logits = draws.sampling, draws.logits
+    masked = logits.where(allowed, -torch.inf)
+    if sampling.is_product:
+        return draws._replace(logits=masked)
+    kept = masked
+    if sampling.on_models and sampling.temperature not in (0, 1):
+        logits = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
+        kept = logits.where(allowed, -torch.inf)
+    shares = kept.logsumexp(-1, keepdim=True) - logits.logsumexp(-1, keepdim=True)
+    return draws._replace(logits=masked, log_shares=shares)
 
 
 class LogitAdjuster:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from specfed_mpi.grammars.lexicon import ByteLexicon
 from specfed_mpi.models.passes.cache import CachedSequence, Tokens, common_length
 from specfed_mpi.models.passes.runner import Feed, Runner
-from specfed_mpi.models.text.spelling import END, SYMBOLS, Speller
+from specfed_mpi.models.text.spelling import END, Speller
 from specfed_mpi.protocols.types import Guess, evidence_of, lead_of
 from specfed_mpi.transport.wire import Cover
 from specfed_mpi.worker.adjusting import Context, LogitAdjuster
@@ -76,7 +77,7 @@ class ByteReader(Reader):
         context: int,
     ) -> None:
         """Every worker can read the bytes of `alphabet`. `tokens` names the runner's columns."""
-        super().__init__(runner, tokens, np.arange(SYMBOLS), torch.device("cpu"))
+        super().__init__(runner, tokens, ByteLexicon(alphabet), torch.device("cpu"))
         self._tools = Tools(speller, Cutter(speller, alphabet), SideCuts(speller))
         self._adjuster, self._context = LogitAdjuster(tokens), context
         self._columns = np.searchsorted(tokens, speller.order)
@@ -87,7 +88,8 @@ class ByteReader(Reader):
 
     def admit(self, slot: int, sequence: WorkerSequence) -> None:
         super().admit(slot, sequence)
-        self._texts[slot] = ByteText(self._tools, sequence.prompt, sequence.params.healed.encode())
+        given = sequence.params.healed.encode()
+        self._texts[slot] = ByteText(self._tools, sequence.prompt, given, sequence.guide)
 
     def commit(self, slot: int, symbols: Sequence[int]) -> None:
         """The slot's `ByteText` holds its bytes, in place of `WorkerSequence.committed`."""
@@ -194,8 +196,8 @@ class ByteReader(Reader):
         logits = self._logits(
             slots, [r.usable_masses for r in readings], [r.text for r in readings]
         )
-        at = [At(slot, len(r.text) - self._texts[slot].origin) for slot, r in places]
-        return Rows(logits, at)
+        texts = ((slot, self._texts[slot], reading.text) for slot, reading in places)
+        return Rows(logits, [At(s, len(text) - t.origin, t.output(text)) for s, t, text in texts])
 
     def _ways(self, starts: list[tuple[int, Reading]], guessing: Guessing) -> list[_Way]:
         going = ways = [_Way(slot, [reading], []) for slot, reading in starts]
@@ -279,12 +281,13 @@ class ByteReader(Reader):
                 self.commit(slot, pieces[slot])
         return (torch.stack(self._scored[slot]) for slot in texts)
 
-    def _recalled(self, slot: int, position: int) -> torch.Tensor:
+    def _recalled(self, slot: int, position: int) -> Rows:
         if slot in self._scored:
-            return self._scored[slot][position]
+            return Rows(self._scored[slot][position][None], [At(slot, position)])
         text = self._texts[slot]
         reading = text.readings[text.committed[: text.origin + position]]
-        return self._rows([(slot, reading)]).logits[0]
+        return self._rows([(slot, reading)])
 
     def recall(self, at: list[At]) -> Rows:
-        return Rows(torch.stack([self._recalled(slot, position) for slot, position, _ in at]), at)
+        found = [self._recalled(slot, position) for slot, position, _ in at]
+        return Rows(torch.cat([rows.logits for rows in found]), [rows.at[0] for rows in found])

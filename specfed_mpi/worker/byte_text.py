@@ -4,9 +4,12 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from specfed_mpi.grammars.guide import Guide
 from specfed_mpi.models.passes.cache import Tokens, common_length
 from specfed_mpi.models.text.spelling import Speller
-from specfed_mpi.worker.cuts import Cut, Cutter, Reading, Row
+from specfed_mpi.worker.cuts import Cut, Cutter, Masses, Reading, Row
 
 _LOOK_BACK = 32  # This many bytes before a cut bear on how the tokenizer splits what follows.
 _WORD_BYTES = 4  # A new token of this many bytes is expected to compete with longer ones.
@@ -52,9 +55,10 @@ class ByteText:
     `trim` takes away the start that they all share.
     """
 
-    def __init__(self, tools: Tools, prompt: Tokens, given: bytes) -> None:
+    def __init__(self, tools: Tools, prompt: Tokens, given: bytes, guide: Guide | None) -> None:
         """The model is made to write the `given` bytes before the output starts."""
-        self._tools = tools
+        self._tools, self._guide = tools, guide
+        self._trimmed_output = b""
         self.prefix = prompt  # These tokens precede every context: the prompt, then trimmed ones.
         self.committed = given
         self.origin = len(given)  # The output starts at this offset, which trimming makes negative.
@@ -65,10 +69,25 @@ class ByteText:
     def _row_of(self, context: Tokens) -> Row | None:
         return self.rows[context][1] if context in self.rows else None
 
+    def output(self, text: bytes) -> Tokens:
+        """Returns the whole output that ends as a text does, if a grammar needs it."""
+        return tuple(self._trimmed_output + text[max(self.origin, 0) :]) if self._guide else ()
+
+    def _allowed_after(self, text: bytes) -> Masses | None:
+        if (
+            self._guide
+            and len(text) >= self.origin
+            and (mask := self._guide.mask(self.output(text)))
+        ):
+            return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").astype(float)
+        return None
+
     def after(self, before: Reading, byte: int) -> Reading:
-        if known := before.is_exact and self.readings.get(before.text + bytes([byte])):
+        text = before.text + bytes([byte])
+        if known := before.is_exact and self.readings.get(text):
             return known
-        return self._kept(self._tools.cutter.after(before, byte, self.prefix, self._row_of))
+        cutter, allowed = self._tools.cutter, self._allowed_after(text)
+        return self._kept(cutter.after(before, byte, self.prefix, self._row_of, allowed))
 
     def _kept(self, reading: Reading) -> Reading:
         if reading.is_exact:
@@ -81,8 +100,9 @@ class ByteText:
 
         The contexts that the rest of the text is likely to need are added to `wishes`.
         """
-        first = self.readings.get(text[: self.settled])
-        reading = first or self._kept(self._tools.cutter.first(self._row_of))
+        reading = self.readings.get(text[: self.settled]) or self._kept(
+            self._tools.cutter.first(self._row_of, self._allowed_after(b""))
+        )
         length, token_at = -1, None
         while True:
             length = len(reading.text) if reading.is_exact else length
@@ -154,6 +174,7 @@ class ByteText:
         def shortened(cut: Cut) -> Cut:
             return cut._replace(context=cut.context[len(tokens) :])
 
+        self._trimmed_output += self.committed[max(self.origin, 0) : length]
         self.prefix, self.committed = self.prefix + tokens, self.committed[length:]
         self.origin, self.settled = self.origin - length, self.settled - length
         self.rows = {

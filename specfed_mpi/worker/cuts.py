@@ -23,6 +23,7 @@ Row = NDArray[np.float32]  # It has the next token's probabilities, in `Speller.
 # A key has the number of bytes since a cut, then its last token if inside a character, or else -1.
 Key = tuple[int, int]
 Masses = NDArray[np.float64]  # It has each next symbol's weight, as [SYMBOLS].
+RowOf = Callable[[Tokens], Row | None]
 
 
 class Cut(NamedTuple):
@@ -41,7 +42,7 @@ class Reading:
     awake: list[Cut]
     sleepers: dict[Key, Cut]
     masses: Masses = field(default_factory=lambda: np.zeros(SYMBOLS))
-    total: float = 0.0
+    total: float = 0.0  # Under a grammar, this counts only the symbols that it allows.
     late: list[Cut] = field(default_factory=list)  # The last byte woke these earlier cuts.
     unrun: list[Cut] = field(default_factory=list)  # These woke here, but have no rows yet.
     is_exact: bool = True  # No row has been missing so far.
@@ -126,9 +127,11 @@ class Cutter:
             reading.sleepers[key] = Cut(context, weight + offer, since, lead)
 
     def _wake(
-        self, reading: Reading, prompt: Tokens, row_of: Callable[[Tokens], Row | None]
+        self, reading: Reading, prompt: Tokens, row_of: RowOf, allowed: Masses | None
     ) -> None:
-        mask, masses = self.mask(reading.text), reading.masses
+        """A sleeper competes only with the `allowed` symbols, which may all need it to wake."""
+        valid, masses = self.mask(reading.text), reading.masses
+        mask = valid if allowed is None else valid * allowed
         reading.total = float(masses @ mask)
         while due := [
             cut
@@ -152,14 +155,14 @@ class Cutter:
             if self._spread(cut, cut.since, masses):
                 reading.awake.append(cut)
                 reading.total = float(masses @ mask)
-        masses *= mask
+        masses *= valid
 
-    def first(self, row_of: Callable[[Tokens], Row | None]) -> Reading:
-        self._wake(reading := Reading(b"", [], {(0, -1): Cut((), 1.0, b"")}), (), row_of)
+    def first(self, row_of: RowOf, allowed: Masses | None = None) -> Reading:
+        self._wake(reading := Reading(b"", [], {(0, -1): Cut((), 1.0, b"")}), (), row_of, allowed)
         return reading
 
     def after(
-        self, before: Reading, byte: int, prompt: Tokens, row_of: Callable[[Tokens], Row | None]
+        self, before: Reading, byte: int, prompt: Tokens, row_of: RowOf, allowed: Masses | None
     ) -> Reading:
         added, scale = bytes([byte]), 1 / (before.total or 1)
         sleepers = {
@@ -175,7 +178,7 @@ class Cutter:
             self._offer(cut, len(cut.since), reading)
             if self._spread(cut, cut.since, reading.masses):
                 reading.awake.append(cut)
-        self._wake(reading, prompt, row_of)
+        self._wake(reading, prompt, row_of, allowed)
         return reading
 
     def in_hindsight(self, before: Reading, after: Reading) -> Masses:

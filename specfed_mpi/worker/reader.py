@@ -5,7 +5,7 @@ A sequence is made of symbols, which are token ids or bytes. Each kind has its s
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -14,11 +14,14 @@ import torch
 from numpy.typing import NDArray
 
 from specfed_mpi.errors import BadLogits
+from specfed_mpi.grammars.guide import Guide
+from specfed_mpi.grammars.lexicon import Lexicon
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.passes.runner import Runner
-from specfed_mpi.protocols.types import Draws, Guess, NoiseKey, Sampling, SamplingParams
+from specfed_mpi.protocols.types import Draws, Guess, NoiseKey, SamplingParams
 from specfed_mpi.system.resources import logit_limits
 from specfed_mpi.transport.wire import Cover
+from specfed_mpi.worker.adjusting import constrained
 
 Result = TypeVar("Result")
 Guessing = Callable[[Draws], list[Guess]]
@@ -41,7 +44,8 @@ class At(NamedTuple):
 
     slot: int
     position: int
-    symbols: Tokens = ()  # These start with the symbols before the position.
+    # These start with the symbols before the position. On bytes, only a grammar needs them.
+    symbols: Tokens = ()
 
 
 class Rows(NamedTuple):
@@ -60,6 +64,7 @@ class WorkerSequence:
     worker: int = 0
     adapter: int = 0  # The runner has this number for the worker's adapter.
     committed: Tokens = ()
+    guide: Guide | None = None
 
 
 def unless_nan(
@@ -82,11 +87,11 @@ class Reader(ABC):
         self,
         runner: Runner,
         tokens: NDArray[np.int64],
-        ids: NDArray[np.int64],
+        lexicon: Lexicon,
         device: torch.device,
     ) -> None:
-        """`tokens` names the runner's columns. `ids` names the V symbols, which are on `device`."""
-        self.runner, self.tokens = runner, tokens
+        """`tokens` names the runner's columns. The logits of the V symbols are on `device`."""
+        self.runner, self.tokens, self._lexicon, ids = runner, tokens, lexicon, lexicon.ids
         self.ids, self.ids_on_device = ids, torch.from_numpy(ids).to(device)
         self.limits = logit_limits(device.type == "cuda")
         self.chunk_rows = max(self.limits.chunk // (4 * len(ids)), 1)
@@ -94,6 +99,8 @@ class Reader(ABC):
 
     def admit(self, slot: int, sequence: WorkerSequence) -> None:
         self.sequences[slot] = sequence
+        if grammar := sequence.params.grammar:
+            sequence.guide = Guide(self._lexicon, grammar)
         self.runner.cache.admit(slot, sequence.prompt, sequence.adapter)
 
     def read_prompt_piece(self, slot: int, tokens: int) -> bool:
@@ -128,7 +135,10 @@ class Reader(ABC):
 
     @abstractmethod
     def recall(self, at: list[At]) -> Rows:
-        """Gives again committed positions that were read since the slot's last round began."""
+        """Gives again committed positions that were read since the slot's last round began.
+
+        The positions of a scored text count from its start.
+        """
 
     def _adjusted(self, logits: torch.Tensor, at: list[At]) -> torch.Tensor:
         return logits
@@ -139,11 +149,12 @@ class Reader(ABC):
 
         A position whose logits are NaN gets None.
         """
-        groups: dict[tuple[Sampling, tuple[float, ...] | None, int], list[int]] = defaultdict(list)
+        groups: dict[Hashable, list[int]] = defaultdict(list)
         for row, at in enumerate(rows.at):
             sampling, weights = (sequence := self.sequences[at.slot]).params[:2]
             # Only in a product does a worker's answer depend on the weights.
-            groups[sampling, weights if sampling.is_product else None, sequence.worker].append(row)
+            used = weights if sampling.is_product else None
+            groups[sampling, used, sequence.worker, sequence.guide is None].append(row)
         results: dict[int, Result | None] = {}
         for members in groups.values():
             for start in range(0, len(members), self.chunk_rows):
@@ -161,4 +172,14 @@ class Reader(ABC):
         logits = rows.logits[chunk[0] : chunk[-1] + 1] if is_slice else rows.logits[chunk]
         named = rows.named and [rows.named[row] for row in chunk]
         logits, ids = self._adjusted(logits, at), self.ids_on_device
-        return Draws(params.sampling, logits, keys, ids, params.weights, sequence.worker, named)
+        draws = Draws(params.sampling, logits, keys, ids, params.weights, sequence.worker, named)
+        return constrained(draws, self._allowed(at)) if sequence.guide else draws
+
+    def _allowed(self, at: list[At]) -> torch.Tensor:
+        """Returns [positions, V]. Where llguidance fails nothing is allowed, which gives NaN."""
+        masks, nothing = [], bytes(self._lexicon.mask_size)
+        for slot, position, symbols in at:
+            guide = self.sequences[slot].guide
+            assert guide
+            masks.append(guide.mask(symbols[:position]) or nothing)
+        return self._lexicon.unpacked(masks, self.ids_on_device)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from specfed_mpi.errors import InputError
+from specfed_mpi.grammars.lexicon import Lexicon, TokenLexicon
 from specfed_mpi.models.passes.cache import BLOCK, Tokens
 from specfed_mpi.models.text.decoding import Misfits
 from specfed_mpi.models.text.spelling import Speller
@@ -24,11 +25,12 @@ def token_reader(
     model: "LocalModel",
     config: ReaderConfig,
     view: ModelView,
+    lexicon: Lexicon,
     misfits: Callable[[str], torch.Tensor],
     translate: Callable[[int], Tokens] | None = None,
 ) -> Reader:
     runner = model.runner(view, config.blocks, config.states)
-    return TokenReader(runner, view.ids, model.device, misfits, translate, _context(model, config))
+    return TokenReader(runner, lexicon, model.device, misfits, translate, _context(model, config))
 
 
 def reader_for(model: "LocalModel", config: ReaderConfig) -> Reader:
@@ -43,7 +45,8 @@ def reader_for(model: "LocalModel", config: ReaderConfig) -> Reader:
         return ByteReader(runner, Speller(card), config.alphabet, view.ids, _context(model, config))
     ids = np.delete(np.arange(config.id_limit), config.skipped_ids)
     view = ModelView(ids, np.array(config.absent_columns, np.int64))
-    return token_reader(model, config, view, Misfits(card.tokenizer, ids))
+    lexicon = TokenLexicon(card.tokenizer, ids, config.end_tokens)
+    return token_reader(model, config, view, lexicon, Misfits(card.tokenizer, ids))
 
 
 def _context(model: "LocalModel", config: ReaderConfig) -> int:

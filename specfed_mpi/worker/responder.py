@@ -11,7 +11,7 @@ import torch
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.protocols import likelihoods
 from specfed_mpi.protocols.base import WorkerHalf
-from specfed_mpi.protocols.exact import Race
+from specfed_mpi.protocols.constrained import ConstrainedRace
 from specfed_mpi.protocols.noise import Stream, exponential
 from specfed_mpi.protocols.paper import Uplink
 from specfed_mpi.protocols.types import WHOLE, Draws, Need, NoiseKey, Sampling, SamplingParams
@@ -64,7 +64,8 @@ class Responder:
         self._protocol: WorkerHalf
         self._guessing: Guessing | None = None  # Only `exact` runs on bytes, where workers guess.
         if isinstance(config := assignment.protocol, RaceConfig):
-            race = Race(self._wire, config.reach, config.cap, reader.ids, config.uses_triton)
+            options = config.reach, config.cap, reader.ids, config.uses_triton
+            race = ConstrainedRace(self._wire, *options)
             self._protocol, self._guessing = race, race.guesses
         else:
             self._protocol = Uplink(config, len(reader.ids))

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from specfed_mpi.grammars.lexicon import Lexicon
 from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.passes.runner import Feed, Runner
 from specfed_mpi.protocols.types import Guess
@@ -21,7 +20,7 @@ class TokenReader(Reader):
     def __init__(
         self,
         runner: Runner,
-        ids: NDArray[np.int64],
+        lexicon: Lexicon,
         device: torch.device,
         misfits: Callable[[str], torch.Tensor],
         translate: Callable[[int], Tokens] | None,
@@ -31,23 +30,26 @@ class TokenReader(Reader):
 
         A draft has `translate`, which gives its tokens for one of the workers' tokens.
         """
-        super().__init__(runner, ids, ids, device)
-        self._adjuster = LogitAdjuster(ids, misfits)
+        super().__init__(runner, lexicon.ids, lexicon, device)
+        self._adjuster = LogitAdjuster(lexicon.ids, misfits)
         self._translate, self._context = translate, context
         self._translated: dict[int, Tokens] = {}
         # Logits are held for later questions, by slot and position. The rest are computed again.
         self._held: dict[int, dict[int, list[Held]]] = {}
+        self._text_starts: dict[int, int] = {}  # A scored text follows this many committed tokens.
         self._alive = WeakValueDictionary[int, torch.Tensor]()  # A pass lives while any row does.
 
     def release(self, slot: int) -> None:
         super().release(slot)
         self._held.pop(slot, None)
         self._translated.pop(slot, None)
+        self._text_starts.pop(slot, None)
 
     def clear(self) -> None:
         super().clear()
         self._held.clear()
         self._translated.clear()
+        self._text_starts.clear()
 
     def _passes(self, feeds: list[Feed], at: list[At]) -> Iterator[Rows]:
         start = 0
@@ -84,13 +86,18 @@ class TokenReader(Reader):
         return [PathAnswers(list(islice(answers, path.wanted))) for path in paths]
 
     def read_texts(self, texts: dict[int, Tokens]) -> Iterator[torch.Tensor]:
+        feeds = []
         for slot, text in texts.items():
+            self._held.pop(slot, None)  # No question about an earlier piece can follow.
+            self._text_starts[slot] = len(self.sequences[slot].committed)
             self.commit(slot, text)
-        feeds = [Feed(s, text[:-1], len(text), len(text) - 1) for s, text in texts.items()]
+            read = self.sequences[slot].committed[:-1]
+            feeds.append(Feed(slot, read, len(text), len(read)))
         return (rows.logits for rows in self._read(feeds))
 
     def recall(self, at: list[At]) -> Rows:
-        at, found = [At(slot, n, self.sequences[slot].committed[:n]) for slot, n, _ in at], {}
+        places = [(slot, position + self._text_starts.get(slot, 0)) for slot, position, _ in at]
+        at, found = [At(slot, n, self.sequences[slot].committed[:n]) for slot, n in places], {}
         for number, (slot, position, committed) in enumerate(at):
             for tokens, logits, row in self._held.get(slot, {}).get(position, ()):
                 if tokens[:position] == committed:

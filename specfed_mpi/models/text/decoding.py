@@ -65,6 +65,10 @@ class Decoder:
                 return bytes(_BYTE_OF_LETTER[letter] for letter in name)
         return piece.encode()
 
+    def spellings(self, tokens: list[int]) -> list[bytes]:
+        pairs = zip(tokens, self.pieces(tokens), strict=True)
+        return [self.spelling(t) if _REPLACEMENT in piece else piece.encode() for t, piece in pairs]
+
     def added_bytes(self, before: list[int], token: int) -> bytes:
         """Returns the bytes that a token adds to the text of the tokens before it."""
         if self._byte_steps:
@@ -160,6 +164,9 @@ class TextStream:
     @property
     def stopped(self) -> bool:
         return self._text.stop_at is not None
+
+    def may_start_with(self, token: int) -> bool:
+        return self._decode.piece(token).startswith(self._healed)
 
     def adds_nothing(self, token: int) -> bool:
         return bool(self._healed) and not self._tokens and self._decode.piece(token) == self._healed

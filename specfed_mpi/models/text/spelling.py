@@ -46,6 +46,13 @@ def _without_added_space(part: Any) -> Any:
     return {key: off.get(key, _without_added_space(value)) for key, value in part.items()}
 
 
+def continuation_backend(description: dict[str, Any]) -> Tokenizer:
+    """Builds a tokenizer that adds no start token and no space, from a tokenizer.json's data."""
+    changes = {n: _without_added_space(description[n]) for n in ("normalizer", "pre_tokenizer")}
+    changes |= dict.fromkeys(("post_processor", "truncation", "padding"))
+    return Tokenizer.from_str(json.dumps(description | changes))
+
+
 def _spellings(card: Card, description: dict[str, Any]) -> dict[int, bytes]:
     """Returns each token's bytes by its id, or nothing if the tokenizer cannot spell bytes."""
     letters = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
@@ -88,10 +95,7 @@ class Speller:
 
     @cached_property
     def _backend(self) -> Tokenizer:
-        description = vars(self).pop("_description")
-        changes = {n: _without_added_space(description[n]) for n in ("normalizer", "pre_tokenizer")}
-        changes |= dict.fromkeys(("post_processor", "truncation", "padding"))
-        return Tokenizer.from_str(json.dumps(description | changes))
+        return continuation_backend(vars(self).pop("_description"))
 
     def prepare(self) -> None:
         """Builds the tables, which must not count against the rounds."""

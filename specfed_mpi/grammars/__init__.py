@@ -1,0 +1,1 @@
+"""Constrained output on llguidance. docs/constrained-output.md has the definition."""

@@ -1,0 +1,99 @@
+"""Writes constraints in llguidance's dialect of Lark, and checks the result."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from specfed_mpi.errors import InputError
+from specfed_mpi.grammars.lexicon import Lexicon
+
+MAX_GRAMMAR_BYTES = 2**18
+_LONGEST_REASON = 400
+# JSON is spaced as Python's json.dumps does it. Keys and punctuation are then forced text.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_WHOLE_SCHEMA = {"lenient": False, "coerce_one_of": False}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def either(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def matching(regex: str) -> str:
+    return f"/{regex_to_lark(regex)}/"
+
+
+def symbols(ids: Iterable[int]) -> str:
+    return " ".join(f"<[{id_}]>" for id_ in ids)
+
+
+class Lark:
+    """Collects the rules of one grammar. Each method returns an expression that uses them."""
+
+    def __init__(self) -> None:
+        self._rules: dict[str, str] = {}  # Each rule's text gives its name.
+        self._nested: dict[str, dict[str, Any]] = {}
+
+    def rule(self, expression: str, options: str = "") -> str:
+        return self._rules.setdefault(f"{options}: {expression}", f"rule{len(self._rules)}")
+
+    def text_through(self, mark: str) -> str:
+        """Matches any text up to the first `mark`, and the mark."""
+        return self.rule(f"/(?s:.*)/ {literal(mark)}", "[lazy]")
+
+    def _nest(self, kind: str, source: Any) -> str:
+        new = {"name": f"nested{len(self._nested)}", kind: source}
+        return f"@{self._nested.setdefault(repr(source), new)['name']}"
+
+    def json(self, schema: Any) -> str:
+        if not isinstance(schema, dict):
+            schema = {"allOf": [schema]}
+        options = schema.get("x-guidance")
+        options = (options if isinstance(options, dict) else _SPACING) | _WHOLE_SCHEMA
+        return self._nest("json_schema", schema | {"x-guidance": options})
+
+    def grammar(self, source: str) -> str:
+        """Takes a user's grammar in Lark or in llama.cpp's GBNF."""
+        try:
+            return self._nest("lark_grammar", any_to_lark(source))
+        except Exception as error:  # The converter has no error class of its own.
+            raise InputError(f"The grammar is neither Lark nor GBNF: {error}") from None
+
+    def finished(self, start: str) -> str:
+        """Returns the plain text from which each rank compiles the grammar.
+
+        With `no_forcing`, a mask allows every split of forced text into tokens. So it depends only
+        on the vocabulary, and not on how one worker's tokenizer splits text.
+        """
+        rules = (name + text for text, name in self._rules.items())
+        lines = ['%llguidance {"no_forcing": true}', f"start: {start}", *rules]
+        grammars = [{"lark_grammar": "\n".join(lines)}, *self._nested.values()]
+        return json.dumps({"grammars": grammars}, ensure_ascii=False, separators=(",", ":"))
+
+
+def short_reason(error: str) -> str:
+    """llguidance's errors go on to list our rules, which the user never wrote."""
+    reason = re.split(r"\n *\d+ \||<non-verbose/>", error)[0]
+    return " ".join(reason.split())[:_LONGEST_REASON]
+
+
+def check(lexicon: Lexicon, grammar: str) -> None:
+    """Refuses a grammar that llguidance cannot enforce in full."""
+    if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
+        raise InputError(
+            f"The constraint takes {size:,} bytes, and the limit is {MAX_GRAMMAR_BYTES:,}."
+        )
+    matcher = lexicon.matcher(grammar)
+    bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+    if matcher.consume_token(int(bits.argmax())):
+        matcher.rollback(1)  # Guesses need this, and some of Lark's options do not allow it.
+    if problem := matcher.get_error() or next(iter(matcher.get_grammar_warnings()), ""):
+        raise InputError(f"The constraint cannot be enforced: {short_reason(problem)}")

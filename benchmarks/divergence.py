@@ -4,8 +4,8 @@ python benchmarks/divergence.py DATA [ENGINE:DTYPE ...], where ENGINE is `ours`,
 Prints the mean KL divergence over the reference answers of WMT14 and GSM8K.
 """
 
+import argparse
 import json
-import sys
 from itertools import islice
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from specfed_mpi.models.passes.runner import Feed
 
-MODELS, LONGEST = (MEDIUM, LARGE), 512
+LONGEST = 512
 
 
 def texts(data, tokenizer):
@@ -27,8 +27,11 @@ def texts(data, tokenizer):
     with (data / "gsm8k_test.jsonl").open() as lines:
         pairs += [(row["question"], row["answer"]) for row in map(json.loads, islice(lines, 6))]
     for question, answer in pairs:
-        turn = [{"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+        if tokenizer.chat_template:
+            turn = [{"role": "user", "content": question}]
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+        else:
+            prompt = tokenizer.encode(f"{question}\n")
         yield prompt, tokenizer.encode(answer, add_special_tokens=False)
 
 
@@ -53,22 +56,33 @@ def peer(name, pairs, dtype, letter):
         yield torch.tensor(model.read([(0, 0, prompt + answer)], len(answer) + 1))
 
 
+def log_probabilities(logits, tokens):
+    """A head may be padded beyond the tokenizer's tokens."""
+    return torch.cat(list(logits))[:, :tokens].double().log_softmax(-1)
+
+
 @torch.inference_mode()
-def main(data, *engines):
-    for name in MODELS:
-        pairs = list(texts(Path(data), PreTrainedTokenizerFast.from_pretrained(name)))
-        truth = torch.cat(list(plain(name, pairs))).log_softmax(-1)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("engines", nargs="*", default=["ours:int16", "ours:int8"])
+    parser.add_argument("--models", nargs="+", default=[MEDIUM, LARGE])
+    options = parser.parse_args()
+    for name in options.models:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
+        pairs = list(texts(options.data, tokenizer))
+        truth = log_probabilities(plain(name, pairs), len(tokenizer))
         print(f"{name}, {len(truth)} positions", flush=True)
-        for engine in engines or ("ours:int8", "C:int8", "C:int8,flash=0"):
+        for engine in options.engines:
             who, dtype = engine.split(":")
             logits = ours(name, pairs, dtype) if who == "ours" else peer(name, pairs, dtype, who)
-            logs = torch.cat(list(logits)).log_softmax(-1)
+            logs = log_probabilities(logits, len(tokenizer))
             divergence = (truth.exp() * (truth - logs)).sum(-1)
             error = divergence.std() / len(divergence) ** 0.5
             same = (truth.argmax(-1) == logs.argmax(-1)).float().mean()
-            line = f"{divergence.mean():.5f} ± {error:.5f} nats, same best token {same:.1%}"
+            line = f"{divergence.mean():.2e} ± {error:.1e} nats, same best token {same:.1%}"
             print(f"  {engine:28} {line}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

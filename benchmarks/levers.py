@@ -7,7 +7,7 @@ from paired import duel, translations
 
 IMPORTS = """
 from specfed_mpi.models.passes import cache, llama
-from specfed_mpi.models.cpu import squeezed
+from specfed_mpi.models import loading
 from specfed_mpi.transport import bell
 from specfed_mpi.drafting import guesser, policy, scouting
 from specfed_mpi.system import resources
@@ -28,7 +28,7 @@ LEVERS = {
         "default",
     ),
     "fused layers": ("llama.fits = lambda _: False", "default"),
-    "12-bit weights": ("squeezed.find_strays = lambda _: None", "default"),
+    "int16": ("loading._FEWEST_WEIGHTS_FOR_INT16 = 1e15", "default"),
     "the bell": ("bell.sys = type('Elsewhere', (), {'platform': ''})", "default"),
 }
 

@@ -34,19 +34,20 @@ def limits():
     """The best of torch and our kernel in each case."""
     weight, inputs = torch.randn(8192, 2048), torch.randn(384, 2048)
     packed, operations = (
-        PackedMatrix([weight.bfloat16()], None, Packing(squeeze=False)),
+        PackedMatrix([weight.bfloat16()], Packing()),
         2 * 384 * weight.numel() / 1e9,
     )
-    quantised = PackedMatrix([weight], None, Packing(quantise=True))
+    shorts, octets = (PackedMatrix([weight], Packing(bits)) for bits in (16, 8))
     large = torch.ones(2**16, 4096)
-    streamed = PackedMatrix([large], None, Packing())
+    streamed = PackedMatrix([large], Packing())
     reading = min(seconds(torch.sum, large), seconds(streamed, np.ones((1, 4096), np.float32)))
     in_torch = min(seconds(torch.mm, inputs, weight.T), seconds(torch.mm, weight, inputs.T))
     return {
         "memory GB/s": large.nbytes / 1e9 / reading,
         "float32 GFLOP/s": operations / min(in_torch, seconds(packed, inputs.numpy())),
         "float32 GFLOP/s, torch alone": operations / in_torch,
-        "int8 GOP/s": operations / seconds(quantised, inputs.numpy()),
+        "int16 GOP/s": operations / seconds(shorts, inputs.numpy()),
+        "int8 GOP/s": operations / seconds(octets, inputs.numpy()),
         "bfloat16 GFLOP/s": operations / seconds(torch.mm, inputs.bfloat16(), weight.bfloat16().T),
     }
 

@@ -88,6 +88,8 @@ def test_each_route(llama, route, monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "tolerance", "number"),
     [
+        ("int16", 0.01, torch.nan),
+        ("int16", 0.01, torch.inf),
         ("int8", 0.3, torch.nan),
         ("int8", 0.3, torch.inf),
         ("bfloat16", 0.3, torch.nan),
@@ -120,7 +122,8 @@ def test_graphs(device, unchecked, tmp_path):  # noqa: F811
 ON_CPU = torch.device("cpu")
 PAGES = [
     pytest.param(lambda: CpuPages(2), ON_CPU, id="cpu"),
-    pytest.param(lambda: CpuPages(2, rounds=True), ON_CPU, id="cpu in 16 bits"),
+    pytest.param(lambda: CpuPages(2, "int16"), ON_CPU, id="cpu with 16-bit values"),
+    pytest.param(lambda: CpuPages(2, "int8"), ON_CPU, id="cpu in 16 bits"),
     pytest.param(lambda: TorchPages(2, ON_CPU), ON_CPU, id="torch"),
     pytest.param(lambda: FusedPages(2, ON_CPU, 8), ON_CPU, id="triton", marks=INTERPRETED),
     pytest.param(lambda: TorchPages(2, torch.device("cuda")), "cuda", id="cuda", marks=ON_GPU),

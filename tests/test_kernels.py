@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from numba import TypingError
 
 from specfed_mpi import jit
-from specfed_mpi.models.cpu import tile
+from specfed_mpi.models.cpu import vectors
 from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -37,74 +37,60 @@ def check_product(matrix, inputs, wanted, tolerance=1e-4):
 @given(*SHAPES, st.sampled_from(DTYPES))
 def test_float_products(rows, width, columns, dtype):
     torch.manual_seed(rows)
-    weight, bias = torch.randn(columns, width).to(dtype), torch.randn(columns)
-    inputs, matrix = torch.randn(rows, width), PackedMatrix(list(weight.split(32)), bias, Packing())
+    weight = torch.randn(columns, width).to(dtype)
+    inputs, matrix = torch.randn(rows, width), PackedMatrix(list(weight.split(32)), Packing())
     assert torch.equal(matrix.weight_rows(np.arange(columns)), weight.float())
     if dtype == torch.bfloat16:
         assert matrix.panels.nbytes <= (columns + 31) * (width + 1) * 2
-    check_product(matrix, inputs, inputs.double() @ weight.double().T + bias)
+    check_product(matrix, inputs, inputs.double() @ weight.double().T)
 
 
-def with_strays(columns, width):
-    """Columns of very different sizes, one of zeros, and a few weights far below their column's."""
-    weight = torch.randn(columns, width) * 2.0 ** torch.randint(-40, 40, (columns, 1))
-    places = torch.randint(weight.numel(), (weight.numel() // 1000,))
-    factors = torch.tensor([0, 2.0**-15, 2.0**-17, 2.0**-60])
-    weight.view(-1)[places] *= factors[torch.randint(4, places.shape)]
-    weight[torch.randint(columns, ())] = 0
-    return weight.bfloat16()
+def with_outliers(rows, width):
+    """Returns rows of very different sizes, with a few values that dwarf their neighbours."""
+    values = torch.randn(rows, width) * 2.0 ** torch.randint(-30, 30, (rows, 1))
+    return torch.where(torch.rand(rows, width) < 0.01, 1000 * values, values)
 
 
-@given(st.integers(0, 40), st.integers(8, 40), st.integers(64, 100))
-def test_twelve_bits_lose_nothing(rows, groups, columns):
+@given(st.integers(0, 40), st.integers(1, 700), st.integers(1, 70), st.sampled_from(DTYPES[:2]))
+def test_int16_products_are_close_despite_outliers(rows, width, columns, dtype):
     torch.manual_seed(rows)
-    weight, inputs = with_strays(columns, 8 * groups), torch.randn(rows, 8 * groups)
-    matrix = PackedMatrix(list(weight.split(32)), None, Packing(squeeze=True))
-    assert matrix.panels.nbytes <= (columns + 31) * (12 * groups + 4)
-    ids = np.random.default_rng(rows).permutation(columns)
-    assert torch.equal(matrix.weight_rows(ids), weight[ids].float())
-    sizes = weight.float().abs().amax(1).numpy()
-    # These products are the weights themselves, so a stray that was left out shows.
-    assert (
-        np.abs(matrix(np.eye(8 * groups, dtype=np.float32)) - weight.float().T.numpy())
-        <= sizes * 2.0**-37
-    ).all()
-    together = matrix(inputs.numpy())
-    assert (np.abs(together - (inputs.double() @ weight.double().T).numpy()) <= 1e-4 * sizes).all()
-    for row, product in zip(inputs.numpy(), together, strict=True):
-        np.testing.assert_array_equal(matrix(row[None])[0], product)
+    weight, inputs = with_outliers(columns, width).to(dtype), with_outliers(rows, width)
+    matrix, weight = PackedMatrix(list(weight.split(32)), Packing(16)), weight.double()
+    errors = matrix.weight_rows(np.arange(columns)) - weight
+    assert (errors.abs() <= 5e-5 * weight.norm(dim=1, keepdim=True)).all()
+    errors = torch.from_numpy(matrix(inputs.numpy())) - inputs.double() @ weight.T
+    assert (errors.abs() <= 1e-4 * inputs.norm(dim=1, keepdim=True) * weight.norm(dim=1)).all()
 
 
-@pytest.mark.parametrize("kind", ["pruned", "subnormal", "tiny"])
-def test_weights_that_twelve_bits_do_not_suit(kind):
-    torch.manual_seed(0)
-    weight = torch.randn(64, 256)
-    if kind == "pruned":
-        weight[:, ::2] = 0
-    else:
-        weight[3] *= 2.0 ** (-130 if kind == "subnormal" else -118)
-    weight = weight.bfloat16()
-    matrix = PackedMatrix([weight], None, Packing(squeeze=True))
-    assert torch.equal(matrix.weight_rows(np.arange(64)), weight.float())
-    assert (matrix.storage == tile.SQUEEZED) == (kind == "tiny")
+@given(st.integers(1, 40), st.integers(1, 700), st.integers(1, 700))
+def test_int16_sums_cannot_overflow(rows, width, filled):
+    """Parallel rows have the largest sums, and equal values meet in Winograd's additions."""
+    torch.manual_seed(rows)
+    pattern = torch.randn(width).sign() * (torch.arange(width) < filled)
+    inputs = torch.outer(torch.randn(rows), pattern)
+    products = PackedMatrix([inputs], Packing(16))(inputs.numpy())
+    np.testing.assert_allclose(products, inputs.double() @ inputs.double().T, rtol=4e-4)
 
 
+@given(st.integers(0, 40), st.integers(1, 3), st.integers(1, 70))
+def test_int16_products_sum_the_right_integers(rows, blocks, columns):
+    torch.manual_seed(rows)
+    weight, inputs = (torch.randint(-99, 100, (n, blocks, 256)).double() for n in (columns, rows))
+    # The largest levels make every scale 1, and meet zeros, so that float32 holds each sum exactly.
+    weight[..., :2], inputs[..., :2] = torch.tensor([12287, 0]), torch.tensor([0, -20479])
+    weight, inputs = weight.flatten(1), inputs.flatten(1)
+    matrix = PackedMatrix([weight.float()], Packing(16))
+    check_product(matrix, inputs.float(), inputs @ weight.T, tolerance=0.2)
+
+
+@pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.parametrize("damage", [np.nan, np.inf])
-def test_twelve_bits_do_not_hide_a_damaged_weight(damage):
+def test_integers_do_not_hide_a_damaged_weight(bits, damage):
     torch.manual_seed(0)
-    weight = torch.randn(1024, 64).bfloat16()
+    weight = torch.randn(100, 300)
     weight[5, 7] = damage
-    out = PackedMatrix([weight], None, Packing(squeeze=True))(np.ones((1, 64), np.float32))
+    out = PackedMatrix([weight], Packing(bits))(np.ones((1, 300), np.float32))
     assert np.flatnonzero(~np.isfinite(out)).tolist() == [5]
-
-
-@pytest.mark.skipif(not tile.CAN_MULTIPLY_PAIRS, reason="no bfloat16 instructions")
-@given(*SHAPES)
-def test_bfloat16_products_round_only_their_inputs(rows, width, columns):
-    torch.manual_seed(rows)
-    weight, inputs = torch.randn(columns, width).bfloat16(), torch.randn(rows, width)
-    matrix = PackedMatrix([weight], None, Packing(round_inputs=True))
-    check_product(matrix, inputs, inputs.bfloat16().double() @ weight.double().T)
 
 
 def on_levels(rows, blocks):
@@ -119,11 +105,10 @@ def on_levels(rows, blocks):
 def test_int8_products_sum_the_right_integers(rows, blocks, columns):
     torch.manual_seed(rows)
     weight, inputs = on_levels(columns, blocks), on_levels(rows, blocks)
-    bias = torch.randn(columns)
-    matrix = PackedMatrix(list(weight.float().split(32)), bias, Packing(quantise=True))
+    matrix = PackedMatrix(list(weight.float().split(32)), Packing(8))
     np.testing.assert_allclose(matrix.weight_rows(np.arange(columns)), weight, atol=1e-6)
     # One level's error moves a product by 2.5e-4 or more on average.
-    check_product(matrix, inputs.float(), inputs @ weight.T + bias, tolerance=3e-5)
+    check_product(matrix, inputs.float(), inputs @ weight.T, tolerance=3e-5)
 
 
 @given(*SHAPES, st.sampled_from(DTYPES))
@@ -131,17 +116,17 @@ def test_int8_products_are_close_despite_outliers(rows, width, columns, dtype):
     torch.manual_seed(rows)
     weight, inputs = torch.randn(columns, width).to(dtype), torch.randn(rows, width)
     inputs[:, 0] *= 100
-    matrix = PackedMatrix([weight], None, Packing(quantise=True))
+    matrix = PackedMatrix([weight], Packing(8))
     assert matrix.panels.nbytes <= (columns + 31) * (width + 63) * 17 / 16
     assert (matrix.weight_rows(np.arange(columns)) - weight).abs().max() < 0.05
     errors = matrix(inputs.numpy()) - (inputs @ weight.float().T).numpy()
     assert (np.abs(errors) <= 0.06 * inputs.norm(dim=1, keepdim=True).numpy()).all()
 
 
-@given(st.integers(4, 40), st.integers(1, 200), st.booleans())
-def test_products_of_a_row_ignore_the_other_rows(rows, width, quantise):
+@given(st.integers(4, 40), st.integers(1, 600), st.sampled_from([0, 16, 8]))
+def test_products_of_a_row_ignore_the_other_rows(rows, width, bits):
     torch.manual_seed(rows)
-    matrix = PackedMatrix([torch.randn(40, width).bfloat16()], None, Packing(quantise))
+    matrix = PackedMatrix([torch.randn(40, width).bfloat16()], Packing(bits))
     inputs = torch.randn(rows, width).numpy()
     inputs[0], inputs[1, -1], inputs[2, 0] = 0, np.nan, np.inf
     together = matrix(inputs)
@@ -153,7 +138,7 @@ def test_products_of_a_row_ignore_the_other_rows(rows, width, quantise):
 @pytest.mark.parametrize(
     ("needs", "chosen"),
     [
-        (("avx2", "fma", "f16c"), "right_integers or twelve_bits_lose"),
+        (("avx2", "fma", "f16c"), "right_integers"),
         ((), "right_integers or llama-wide-heads or gemma2"),
     ],
     ids=["avx2", "no vector extensions"],
@@ -161,8 +146,10 @@ def test_products_of_a_row_ignore_the_other_rows(rows, width, quantise):
 def test_other_processors(tmp_path, needs, chosen):
     """Both have the narrow tiles that Arm would have."""
     features = {f"+{name}" for name in needs}
-    if not features <= set(tile.FEATURES):
+    if not features <= set(vectors.FEATURES):
         pytest.skip("this processor cannot run that code")
+    if needs and vectors.LANES == 8 and "+avxvnni" not in vectors.FEATURES:
+        pytest.skip("the other tests run that code on this processor")
     processor = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ",".join(sorted(features))}
     environment = os.environ | processor | {"NUMBA_CACHE_DIR": str(tmp_path)}
     files = __file__, Path(__file__).with_name("test_runner.py")

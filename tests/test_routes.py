@@ -151,6 +151,7 @@ def pattern_beyond_the_probe(monkeypatch):
     ("fault", "model_type", "dtype", "failed", "route"),
     [
         (wrong_rotation, "llama", "auto", "short", "paged"),
+        (wrong_rotation, "llama", "int16", "short", "paged"),
         (wrong_rotation, "llama", "int8", "short", "paged"),
         (lost_branch_copy, "llama", "auto", "short", "plain"),
         (crossed_sequences, "olmo3", "auto", "paged", "plain"),

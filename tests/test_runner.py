@@ -26,12 +26,13 @@ def test_logits_equal_uncached_transformers(family, dtype, tmp_path, monkeypatch
     exercise(load(name, mode="plain", dtype="float32"), lambda t: oracle.logits(name, t), rounds=5)
 
 
-@pytest.mark.parametrize("mode", [None, "plain"])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.6), ("float16", 0.08)])
-def test_sixteen_bit_arithmetic_is_close(family, mode, dtype, tolerance, tmp_path):
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("int16", 0.02), ("bfloat16", 0.6), ("float16", 0.08)]
+)
+def test_sixteen_bit_arithmetic_is_close(family, dtype, tolerance, tmp_path):
     name = tiny.save(tmp_path, tiny.build(family), dtype=torch.float16)
-    runner = load(name, mode=mode, dtype=dtype)
+    runner = load(name, dtype=dtype)
     exercise(runner, lambda tokens: oracle.logits(name, tokens), tolerance)
 
 
@@ -102,7 +103,7 @@ def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):
     assert runner.rows_computed == 3 + 512
 
 
-@pytest.mark.parametrize("dtype", ["auto", "int8", *["bfloat16"] * tile.CAN_MULTIPLY_PAIRS])
+@pytest.mark.parametrize("dtype", ["float32", "int16", "int8"])
 def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo, dtype):
     together, alone = (load(zoo.draft, mode="packed", dtype=dtype) for _ in range(2))
     tokens = list(range(50, 70))
@@ -118,7 +119,7 @@ def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo, dtype):
 def test_a_16_bit_cache_rounds_only_keys_and_values():
     layer = Layer(0, heads=6, key_heads=2, key_width=24, value_width=40, scaling=0.2)
     table = torch.randn(290, 6 * 24 + 2 * 64, generator=torch.Generator().manual_seed(0))
-    pages = CpuPages(40, rounds=True)
+    pages = CpuPages(40, "int8")
 
     def forward(batch):
         tokens, _, wanted, _ = pages.begin(batch)

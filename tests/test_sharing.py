@@ -20,7 +20,6 @@ from test_gpu import device, unchecked  # noqa: F401
 from transformers import AutoModelForCausalLM
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.cpu import tile
 from specfed_mpi.models.loading import LocalModel
 from specfed_mpi.models.passes import lora
 from specfed_mpi.models.passes.runner import Feed
@@ -113,7 +112,7 @@ def test_each_route_gives_pefts_logits(workers, route, monkeypatch):
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [("auto", 2e-4), ("int8", 0.6), *[("bfloat16", 0.6)] * tile.CAN_MULTIPLY_PAIRS],
+    [("auto", 2e-4), ("int16", 0.02), ("int8", 0.6)],
 )
 def test_sharing_changes_no_bit_of_a_workers_logits(workers, dtype, tolerance):
     shared, _ = load_together(workers, dtype=dtype)

@@ -7,10 +7,10 @@ import warnings
 import torch
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.cpu import tile
 from specfed_mpi.models.spec import ModelSpec
 
 _LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+INTEGER_BITS = {"int16": 16, "int8": 8}  # Only a CPU has these kinds of arithmetic.
 # These are PyTorch's builds for each major version of CUDA. The older one also runs on older GPUs.
 _BUILDS = {12: "cu126", 13: "cu130"}
 
@@ -55,10 +55,10 @@ def gpu_obstacle() -> str | None:
 
 def choose_device(name: str, dtype: str = "auto") -> tuple[torch.device, tuple[str, ...]]:
     """Returns the device, and a note for the user if `auto` has to leave a GPU idle."""
-    if name == "cpu" or (name, dtype) == ("auto", "int8"):
+    if name == "cpu" or (name == "auto" and dtype in INTEGER_BITS):
         return torch.device("cpu"), ()
-    if dtype == "int8":
-        raise InputError(f"--dtype int8 is for CPU ranks, and this one has --device {name}.")
+    if dtype in INTEGER_BITS:
+        raise InputError(f"--dtype {dtype} is for CPU ranks, and this one has --device {name}.")
     if obstacle := gpu_obstacle():
         if name != "auto":
             raise InputError(f"--device {name}: {obstacle}")
@@ -77,10 +77,7 @@ def choose_mode(device: torch.device, spec: ModelSpec) -> str:
     """Returns the fastest kernels to try: `packed` on a CPU, a GPU mode, or else `plain`."""
     if device.type == "cuda":
         return "graphs" if spec.gpu_mode == "auto" else spec.gpu_mode
-    # torch reaches the matrix units of a processor with AMX, and the packed kernel does not.
-    packs_bfloat16 = tile.CAN_MULTIPLY_PAIRS and "+amx-bf16" not in tile.FEATURES
-    is_plain = spec.dtype == "float16" or (spec.dtype == "bfloat16" and not packs_bfloat16)
-    return "plain" if is_plain else "packed"
+    return "plain" if spec.dtype in ("float16", "bfloat16") else "packed"
 
 
 def prepare_gpu(device: torch.device) -> tuple[str, int]:

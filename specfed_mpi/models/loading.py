@@ -19,8 +19,8 @@ from specfed_mpi.models.checkpoints.files import reading
 from specfed_mpi.models.checkpoints.hub_kernels import forbid_hub_kernels
 from specfed_mpi.models.checkpoints.weights import distinct_weights, read_model
 from specfed_mpi.models.cpu.weights import WrongProduct, stand_in
-from specfed_mpi.models.device import choose_device, choose_mode, prepare_gpu
-from specfed_mpi.models.passes import routes
+from specfed_mpi.models.device import INTEGER_BITS, choose_device, choose_mode, prepare_gpu
+from specfed_mpi.models.passes import llama, routes
 from specfed_mpi.models.passes.forward import CacheBytes, Transformer
 from specfed_mpi.models.passes.lora import Updates
 from specfed_mpi.models.passes.proof import Proof
@@ -30,11 +30,13 @@ from specfed_mpi.models.spec import ModelSpec
 from specfed_mpi.models.text.vocabulary import ModelView
 from specfed_mpi.system.resources import Footprint, logit_limits
 
-_INT8_BYTES = 17 / 16  # A weight takes one byte and its share of a scale.
+_INTEGER_BYTES = {"int16": 65 / 32, "int8": 17 / 16}  # These include a block's scale.
+# With fewer weights than this, a pass's time goes to its calls, and integers would save none.
+_FEWEST_WEIGHTS_FOR_INT16 = 8_000_000
 
 
-def _int8_bytes(weights: list[torch.Tensor]) -> int:
-    return int(_INT8_BYTES * sum(weight.numel() for weight in weights))
+def _integer_bytes(weights: list[torch.Tensor], arithmetic: str) -> int:
+    return int(_INTEGER_BYTES[arithmetic] * sum(weight.numel() for weight in weights))
 
 
 class LocalModel:
@@ -82,15 +84,10 @@ class LocalModel:
             else checkpoint.revision
             for parts in self._parts
         ]
-        arithmetic = self._spec.dtype
-        if arithmetic == "auto":
-            dtype = torch.float32 if self._mode == "packed" else checkpoint.main_dtype
-            arithmetic = str(dtype).removeprefix("torch.")
+        arithmetic = self._default_arithmetic() if self._spec.dtype == "auto" else self._spec.dtype
         self._scheme = quantised.stated_scheme(self._config)
-        if self._mode == "packed" and arithmetic != "bfloat16":
+        if self._mode == "packed":
             self._storage = checkpoint.lossless
-        elif self._mode == "packed" and not self._scheme:
-            self._storage = Storage(torch.float32, torch.bfloat16, -1)
         else:
             self._storage = Storage(getattr(torch, arithmetic))
         gpu, free = prepare_gpu(self.device) if self.device.type == "cuda" else (None, 0)
@@ -101,14 +98,26 @@ class LocalModel:
         self._footprint = Footprint(self.revisions[0], arithmetic, *sizes)
         return self._footprint
 
+    def _default_arithmetic(self) -> str:
+        """Chooses int16 where it is faster, and no bit of the logits depends on the batch.
+
+        Off the short route, PyTorch's last bits vary with the batch, and would tip its rounding.
+        """
+        if self._mode != "packed":
+            return str(self._checkpoint.main_dtype).removeprefix("torch.")
+        count = sum(weight.numel() for weight in self._checkpoint.weights)
+        is_short = llama.fits(self._config) and not quantised.keeps_quantised_layers(self._config)
+        suits = is_short and count >= _FEWEST_WEIGHTS_FOR_INT16 and not self._spec.is_audited
+        return "int16" if suits else "float32"
+
     def _sizes(self, arithmetic: str, is_gpu: bool) -> tuple[int, int]:
         """Returns the weights' bytes, and the further bytes that the host needs to read them."""
         checkpoint, files = self._checkpoint, self._files
         held = read = checkpoint.bytes_in(self._storage)
         if quantised.stays_as_stored(self._config):
             held = read = checkpoint.size
-        if arithmetic == "int8":
-            held = _int8_bytes(checkpoint.weights)
+        if arithmetic in INTEGER_BITS:
+            held = _integer_bytes(checkpoint.weights, arithmetic)
         if files.base and not quantised.keeps_quantised_layers(self._config):
             read = checkpoint.bytes_in(Storage(torch.float32))
         elif not files.gguf and (is_gpu or not self._scheme):
@@ -127,8 +136,11 @@ class LocalModel:
         try:
             proved = self._prove(on_layer, quantise, failures)
         except WrongProduct as error:
-            if self._footprint.arithmetic == "int8":
-                raise InputError(f"--dtype int8 is wrong on this processor: {error}.") from None
+            if (arithmetic := self._footprint.arithmetic) in INTEGER_BITS:
+                raise InputError(
+                    f"The {arithmetic} products of {self.card.name} are wrong on this processor: "
+                    f"{error}. Use --dtype float32."
+                ) from None
             proved, failures = None, {"packed": str(error)}
         if "packed" in failures:
             gc.collect()  # Packing has spent the weights, which must go before they are read again.
@@ -159,29 +171,25 @@ class LocalModel:
     ) -> tuple[routes.Route, CacheBytes] | None:
         card, arithmetic = self.card, self._footprint.arithmetic
         is_quantised = quantised.keeps_quantised_layers(self._config)
-        if is_quantised and arithmetic == "int8":
+        if is_quantised and arithmetic in INTEGER_BITS:
             raise InputError(
-                f"{card.name} has quantised layers of its own. Leave out --dtype int8."
+                f"{card.name} has quantised layers of its own. Leave out --dtype {arithmetic}."
             )
         source = self._config, self._files, self._adapter, self._checkpoint
         model = read_model(card, *source, self._storage, self.device, self._reads_images)
         updates = read_updates(model, [*self._loras.values()], self._storage.dtype, self.device)
         self._measure(model, updates)
         mode = self._mode
-        if is_quantised and mode == "packed" and arithmetic != "float32":
-            mode = "plain"
-        quantise = mode == "packed" and (quantise or arithmetic == "int8")
+        bits = 8 if quantise and mode == "packed" else INTEGER_BITS.get(arithmetic, 0)
         if mode == "packed" and not is_quantised:
-            stand_in(model, quantise, round_inputs=arithmetic == "bfloat16")
+            stand_in(model, bits)
         for module in model.modules():
             if isinstance(module, GradientCheckpointingLayer):
                 module.register_forward_pre_hook(lambda *_: on_layer())
         transformer = Transformer(model, self.device, updates)
-        rounds = quantise or is_quantised or arithmetic != "float32"
-        proof = Proof(transformer, card.tokenizer, card.head_size, rounds)
-        ways = routes.Routes(
-            transformer, mode, card.context, is_quantised, on_layer, arithmetic == "int8"
-        )
+        coarsest = "int8" if bits == 8 or is_quantised else arithmetic
+        proof = Proof(transformer, card.tokenizer, card.head_size, coarsest)
+        ways = routes.Routes(transformer, mode, card.context, is_quantised, on_layer, arithmetic)
         proved = routes.first_proved(ways, proof, failures)
         if is_quantised:  # A library may expand its weights during the first pass.
             self._measure(model, updates)
@@ -190,8 +198,8 @@ class LocalModel:
     def _measure(self, model: Any, updates: Updates) -> None:
         """Replaces the estimate of the weights' size with the size of the tensors that are held."""
         weights = distinct_weights(model)
-        if self._footprint.arithmetic == "int8":
-            size = _int8_bytes(weights)
+        if (arithmetic := self._footprint.arithmetic) in INTEGER_BITS:
+            size = _integer_bytes(weights, arithmetic)
         else:
             size = sum(weight.nbytes for weight in weights)
         size += sum(update.down.nbytes + update.up.nbytes for update in updates.values())

@@ -19,7 +19,7 @@ class Storage:
     """The types in which a model's weights are held.
 
     Matrices with more than `narrow_above` elements take `narrow_dtype`, and the other weights take
-    `dtype`. With `narrow_above` at -1, every weight takes `narrow_dtype`.
+    `dtype`.
     """
 
     dtype: torch.dtype

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from specfed_mpi.jit import kernel, parallel_range
-from specfed_mpi.models.cpu import int8, squeezed, tile
-from specfed_mpi.models.cpu.squeezed import NO_STRAYS
-from specfed_mpi.models.cpu.tile import PANEL, TILE_ROWS, tile_product
+from specfed_mpi.models.cpu import tile
+from specfed_mpi.models.cpu.integer_products import FORMATS, integer_kernels
+from specfed_mpi.models.cpu.tile import tile_product
+from specfed_mpi.models.cpu.vectors import PANEL, TILE_ROWS
 
 Floats = NDArray[np.float32]
 
@@ -59,32 +60,18 @@ def _interleave(rows: Floats, target: Floats) -> None:
 
 
 @cache
-def _multiplier(storage: int) -> Callable[..., None]:
+def _float_multiplier(storage: int) -> Callable[..., None]:
     """Makes the kernel for one kind of storage, so that only the kinds in use are compiled."""
-    is_int8, is_squeezed = storage == tile.INT8, storage == tile.SQUEEZED
 
     @kernel(parallel=True, variant=storage)
-    def multiply(
-        inputs: Floats,
-        panels: NDArray[np.int32],
-        steps: int,
-        out: Floats,
-        accumulate: bool,
-        stray_starts: NDArray[np.int64],
-        stray_entries: NDArray[np.int32],
-    ) -> None:
+    def multiply(inputs: Floats, panels: NDArray[np.int32], out: Floats, accumulate: bool) -> None:
         rows, width = inputs.shape
-        tiles = -(-rows // TILE_ROWS)
-        panel_size = panels.shape[1] * PANEL
-        words = steps * int8.INPUT_WORDS if is_int8 else width
+        tiles, steps = -(-rows // TILE_ROWS), panels.shape[1]
+        panel_size = steps * PANEL
         # Interleaving a tile's rows lets the inner loop read them as one stream.
-        laid = np.empty((tiles, words, TILE_ROWS), np.float32)
+        laid = np.empty((tiles, width, TILE_ROWS), np.float32)
         for index in parallel_range(tiles):
-            first, end = index * rows // tiles, (index + 1) * rows // tiles
-            if is_int8:
-                int8.lay_out(inputs[first:end], laid[index])
-            else:
-                _interleave(inputs[first:end], laid[index])
+            _interleave(inputs[index * rows // tiles : (index + 1) * rows // tiles], laid[index])
         for panel in parallel_range(len(panels)):
             start, column = np.int64(panel) * panel_size, np.int64(panel) * PANEL
             for index in range(tiles):
@@ -95,18 +82,12 @@ def _multiplier(storage: int) -> Callable[..., None]:
                     storage,
                     end - first,
                     steps,
-                    (laid, index * words * TILE_ROWS, 1, TILE_ROWS),
+                    (laid, index * width * TILE_ROWS, 1, TILE_ROWS),
                     (panels, start),
                     (out, first * out.shape[1] + column, out.shape[1]),
                     accumulate,
                     (panels, ahead, -(-PANEL // tiles)),
                 )
-                if is_squeezed:
-                    for at in range(stray_starts[column], stray_starts[column + PANEL]):
-                        stray, source = stray_entries[at, 0], stray_entries[at, 1]
-                        lack = squeezed.lack_of(panels, stray, stray_entries[at, 2])
-                        for row in range(end - first):
-                            out[first + row, stray] += laid[index, source, row] * lack
 
     return multiply
 
@@ -114,74 +95,56 @@ def _multiplier(storage: int) -> Callable[..., None]:
 class Packing:
     """Decides how one model's matrices are stored, and holds the memory that they share."""
 
-    def __init__(
-        self, quantise: bool = False, round_inputs: bool = False, squeeze: bool = squeezed.PAYS
-    ) -> None:
-        self.quantise, self._round_inputs, self.squeeze = quantise, round_inputs, squeeze
-        self._spare = aligned_empty(0)
+    def __init__(self, bits: int = 0) -> None:
+        """With `bits`, products are of integers of that size. Otherwise they are float32."""
+        self.bits, self._spare = bits, aligned_empty(0)
 
-    def storage(self, dtype: torch.dtype) -> int:
-        if self.quantise:
-            return tile.INT8
-        return tile.BFLOAT16_PAIRS if self._round_inputs else _STORAGE[dtype]
-
-    def panels(self, count: int, steps: int) -> NDArray[np.int32]:
+    def panels(self, *shape: int) -> NDArray[np.int32]:
         """Cuts panels from a large allocation, since only those get the faster huge pages."""
-        size = count * steps * PANEL
+        size = math.prod(shape) * PANEL
         if size > len(self._spare):
             self._spare = aligned_empty(max(size, _PIECE_WORDS))
         words, self._spare = self._spare[:size], self._spare[size:]
-        return words.view(np.int32).reshape(count, steps, PANEL)
+        return words.view(np.int32).reshape(*shape, PANEL)
 
 
 class PackedMatrix:
-    """Computes `inputs @ cat(weights).T + bias`. Weights keep their type unless quantised."""
+    """Computes `inputs @ cat(weights).T`. For float32 products, weights keep their type."""
 
-    def __init__(
-        self, weights: list[torch.Tensor], bias: torch.Tensor | None, packing: Packing
-    ) -> None:
+    def __init__(self, weights: list[torch.Tensor], packing: Packing) -> None:
         self.columns, self.width = sum(map(len, weights)), weights[0].shape[1]
-        self.bias = None if bias is None else bias.detach().float().numpy().copy()
-        self.dtype = weights[0].dtype
-        if self.dtype == torch.float16 and not tile.CAN_WIDEN_FLOAT16:
-            self.dtype = torch.float32
-        self.storage, self._strays = packing.storage(self.dtype), NO_STRAYS
-        per_step = int8.BLOCK if packing.quantise else 4 // self.dtype.itemsize
-        self.padding = -self.width % per_step
-        self.steps = (self.width + self.padding) // per_step
-        if self.padding or any(len(weight) % PANEL for weight in weights):
-            margins = (0, self.padding, 0, -self.columns % PANEL)
+        self._bits, self._dtype = packing.bits, weights[0].dtype
+        if self._dtype == torch.float16 and not tile.CAN_WIDEN_FLOAT16:
+            self._dtype = torch.float32
+        if self._bits:
+            size, *block_rows = FORMATS[self._bits].block_shape(self.width)
+            self._multiply = integer_kernels(self._bits).multiply
+        else:
+            size, block_rows = 4 // self._dtype.itemsize, []
+            self._multiply = _float_multiplier(_STORAGE[self._dtype])
+        self._padding = -self.width % size
+        if self._padding or any(len(weight) % PANEL for weight in weights):
+            margins = (0, self._padding, 0, -self.columns % PANEL)
             weights = [functional.pad(torch.cat(weights), margins)]
-        panel_rows = self.steps * (int8.PANEL_ROWS if packing.quantise else 1)
-        if self.storage == tile.BFLOAT16 and packing.squeeze:
-            weights = [weight.contiguous() for weight in weights]
-            if strays := squeezed.find_strays(weights):
-                self.storage, self._strays = tile.SQUEEZED, strays
-                self.steps = weights[0].shape[1] // squeezed.GROUP
-                panel_rows = 1 + 3 * self.steps
-        self._multiply = _multiplier(self.storage)
-        self.panels = packing.panels(-(-self.columns // PANEL), panel_rows)
+        self.panels = packing.panels(-(-self.columns // PANEL), -(-self.width // size), *block_rows)
         start = 0
         for weight in weights:
             # Small parts are still in the processor's cache after they are widened.
-            for part in weight.detach().split(256 if packing.quantise else len(weight)):
-                self._fill(start, part)
+            for part in weight.detach().split(256 if self._bits else len(weight)):
+                self._fill(part, self.panels[start // PANEL : (start + len(part)) // PANEL])
                 start += len(part)
 
-    def _fill(self, column: int, part: torch.Tensor) -> None:
-        panels = self.panels[column // PANEL : (column + len(part)) // PANEL]
-        if self.storage == tile.INT8:
-            int8.pack(part.float().contiguous().numpy(), panels)
-        elif self.storage == tile.SQUEEZED:
-            squeezed.pack(squeezed.halves(part), panels, column, *self._strays)
+    def _fill(self, part: torch.Tensor, panels: NDArray[np.int32]) -> None:
+        if self._bits:
+            integer_kernels(self._bits).pack(part.float().contiguous().numpy(), panels)
         else:
-            _pack(part.to(self.dtype).contiguous().view(torch.int32).numpy(), panels)
+            _pack(part.to(self._dtype).contiguous().view(torch.int32).numpy(), panels)
 
     def __call__(self, inputs: Floats) -> Floats:
         """Takes inputs [rows, width], and returns their product [rows, columns]."""
         out = np.empty((len(inputs), len(self.panels) * PANEL), np.float32)
         self._product(inputs, out, accumulate=False)
-        return np.ascontiguousarray(out[:, : self.columns])
+        return np.ascontiguousarray(out[:, : self.columns]) if self.columns % PANEL else out
 
     def add_to(self, total: Floats, inputs: Floats) -> None:
         if self.columns % PANEL:
@@ -190,22 +153,16 @@ class PackedMatrix:
             self._product(inputs, total, accumulate=True)
 
     def _product(self, inputs: Floats, out: Floats, accumulate: bool) -> None:
-        if self.padding:
-            inputs = np.pad(inputs, ((0, 0), (0, self.padding)))
-        inputs = np.ascontiguousarray(inputs)
-        if self.storage == tile.BFLOAT16_PAIRS:
-            inputs = torch.from_numpy(inputs).bfloat16().view(torch.int16).numpy().view(np.float32)
-        self._multiply(inputs, self.panels, self.steps, out, accumulate, *self._strays)
-        if self.bias is not None:
-            out[:, : self.columns] += self.bias
+        if self._padding:
+            inputs = np.pad(inputs, ((0, 0), (0, self._padding)))
+        if len(inputs):
+            self._multiply(np.ascontiguousarray(inputs), self.panels, out, accumulate)
 
     def weight_rows(self, ids: NDArray[np.int64]) -> torch.Tensor:
         """Unpacks rows of the weight, so that a tied embedding needs no copy of its own."""
-        words = torch.from_numpy(np.ascontiguousarray(self.panels[ids // PANEL, :, ids % PANEL]))
-        if self.storage == tile.INT8:
-            rows = int8.unpack_rows(words)
-        elif self.storage == tile.SQUEEZED:
-            rows = squeezed.unpack_rows(words, ids, self._strays)
+        words = torch.from_numpy(np.ascontiguousarray(self.panels[ids // PANEL, ..., ids % PANEL]))
+        if self._bits:
+            rows = FORMATS[self._bits].unpack(words).flatten(1)
         else:
-            rows = words.view(self.dtype).float()
+            rows = words.view(self._dtype).float()
         return rows[:, : self.width].contiguous()

@@ -15,7 +15,8 @@ from numba.extending import intrinsic
 from specfed_mpi.jit import helper, kernel, parallel_range
 from specfed_mpi.models.cpu.elementwise import exp, total
 from specfed_mpi.models.cpu.matmul import Floats, aligned_empty
-from specfed_mpi.models.cpu.tile import AS_TYPED, CAN_WIDEN_FLOAT16, PANEL, TILE_ROWS, tile_product
+from specfed_mpi.models.cpu.tile import AS_TYPED, CAN_WIDEN_FLOAT16, tile_product
+from specfed_mpi.models.cpu.vectors import PANEL, TILE_ROWS
 from specfed_mpi.models.passes.attention import Layer, first_visible
 from specfed_mpi.models.passes.batch import Batch, Indices, Inputs
 from specfed_mpi.models.passes.cache import BLOCK
@@ -24,6 +25,14 @@ from specfed_mpi.models.passes.cache import BLOCK
 Options = tuple[float, int, int, float]
 
 _FLOAT16_OVERFLOW = 65520  # the least magnitude that float16 rounds to infinity
+_HALF = np.uint16 if CAN_WIDEN_FLOAT16 else np.float32
+# These are the types of the keys and of the values. Some models' scores are in the thousands, and
+# the softmax would magnify their keys' rounding far beyond that of int16's products.
+_STORED_TYPES = {
+    "float32": (np.float32, np.float32),
+    "int16": (np.float32, _HALF),
+    "int8": (_HALF, _HALF),
+}
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -39,9 +48,9 @@ def _as_stored(typing_context: Any, store: Any, value: Any) -> Any:
 
 
 @helper
-def _is_below(numbers: Floats, limit: np.float32) -> bool:
-    """Tells whether every magnitude is below the limit, which a NaN's is not."""
-    below = np.int32(0)
+def _fits(numbers: Floats, store: Floats) -> bool:
+    """Tells whether all the numbers are finite in the store's type."""
+    limit, below = np.float32(_FLOAT16_OVERFLOW if store.itemsize == 2 else np.inf), np.int32(0)
     for index in range(len(numbers)):  # a count vectorises, and an early exit does not
         below = np.int32(below + (abs(numbers[index]) < limit))
     return bool(below == len(numbers))
@@ -59,7 +68,6 @@ def _store(
     keys: [blocks, heads, BLOCK / PANEL, key width, PANEL]
     values: [blocks, heads, value width / PANEL, BLOCK, PANEL]
     """
-    limit = np.float32(_FLOAT16_OVERFLOW if keys.itemsize == 2 else np.inf)
     rows, heads, key_width = len(states), keys.shape[1], keys.shape[3]
     for number in parallel_range(heads):
         head = np.int64(number)
@@ -77,7 +85,7 @@ def _store(
                 target = values[block, head, part, offset]
                 for index in range(len(source)):
                     target[index] = _as_stored(values, source[index])
-            if not (_is_below(key, limit) and _is_below(value, limit)):
+            if not (_fits(key, keys) and _fits(value, values)):
                 panel[0, lane] = _as_stored(keys, np.float32(np.nan))
                 for part in range(values.shape[2]):
                     for index in range(PANEL):
@@ -275,9 +283,8 @@ def _no_sinks(heads: int) -> Floats:
 
 
 class CpuPages:
-    def __init__(self, blocks: int, rounds: bool = False) -> None:
-        """With `rounds`, keys and values are kept in float16 if the processor can widen it."""
-        self._dtype = np.uint16 if rounds and CAN_WIDEN_FLOAT16 else np.float32
+    def __init__(self, blocks: int, arithmetic: str = "float32") -> None:
+        self._key_type, self._value_type = _STORED_TYPES[arithmetic]
         self._blocks, self._stores = blocks, dict[int, tuple[Floats, Floats]]()
 
     @property
@@ -294,9 +301,9 @@ class CpuPages:
         if layer.store not in self._stores:
             pages = self._blocks, layer.key_heads
             self._stores[layer.store] = (
-                aligned_empty(*pages, BLOCK // PANEL, layer.key_width, PANEL, dtype=self._dtype),
+                aligned_empty(*pages, BLOCK // PANEL, layer.key_width, PANEL, dtype=self._key_type),
                 aligned_empty(
-                    *pages, -(-layer.value_width // PANEL), BLOCK, PANEL, dtype=self._dtype
+                    *pages, -(-layer.value_width // PANEL), BLOCK, PANEL, dtype=self._value_type
                 ),
             )
         (keys, values), (segments, table) = self._stores[layer.store], self._places

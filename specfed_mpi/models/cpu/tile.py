@@ -1,4 +1,4 @@
-"""The one inner loop behind every CPU matrix product: a few rows times one panel of columns.
+"""The inner loop of every float32 product on a CPU: a few rows times one panel of columns.
 
 It is emitted as generic LLVM vector code, so it compiles for any processor.
 """
@@ -10,60 +10,81 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from specfed_mpi.models.cpu import vectors
-from specfed_mpi.models.cpu.int8 import Int8Tile
-from specfed_mpi.models.cpu.squeezed import SqueezedTile
-from specfed_mpi.models.cpu.vectors import FLOATS, INDEX, LANES, WORDS, Tile, filled, unpack
-
-FEATURES, PANEL, TILE_ROWS = vectors.FEATURES, vectors.PANEL, vectors.TILE_ROWS
+from specfed_mpi.models.cpu.vectors import (
+    FEATURES,
+    FLOAT,
+    FLOATS,
+    HALVES,
+    INDEX,
+    LANES,
+    LINE,
+    PANEL,
+    TILE_ROWS,
+    WORDS,
+    Emitter,
+    filled,
+    unpack,
+)
 
 # A panel is [steps, PANEL] 32-bit words. A word holds consecutive inputs' weights for one column.
-# BFLOAT16_PAIRS has BFLOAT16's panels, but the inputs come in such words too.
-# INT8 and SQUEEZED have modules of their own.
 # AS_TYPED has no words: its panels are float32, or float16 in an array of uint16.
-FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8, SQUEEZED, AS_TYPED = range(7)
-CAN_MULTIPLY_PAIRS = {"+avx512f", "+avx512bf16"} <= set(FEATURES)
+FLOAT32, BFLOAT16, FLOAT16, AS_TYPED = range(4)
 CAN_WIDEN_FLOAT16 = "+f16c" in FEATURES or platform.machine() in ("aarch64", "arm64")
+_HALF_FLOATS = ir.VectorType(ir.HalfType(), LANES)
 
 
-class _FloatTile(Tile):
-    """Each step multiplies the one or two weights that a 32-bit word holds."""
+class _Tile(Emitter):
+    """Each output is one sum in a fixed order, so a row's result ignores the other rows."""
+
+    def __init__(self, builder: Any, storage: int, arguments: list[Any]) -> None:
+        super().__init__(builder)
+        self.storage = storage
+        (self.steps, self.left, self.row_stride, self.input_stride, self.panel) = arguments[:5]
+        (self.out, self.out_stride, self.accumulate, self.ahead, self.ahead_stride) = arguments[5:]
 
     def _widen(self, words: Any, part: int) -> Any:
+        """Returns the first or the second weight of each word as a float32."""
         build = self.builder
-        if self.storage == BFLOAT16:
-            words = (
-                build.and_(words, filled(WORDS, -65536))
-                if part
-                else build.shl(words, filled(WORDS, 16))
-            )
         if self.storage == FLOAT16:
             shifted = build.lshr(words, filled(WORDS, 16 * part))
             bits = build.trunc(shifted, ir.VectorType(ir.IntType(16), LANES))
-            return build.fpext(build.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-        return build.bitcast(words, FLOATS)
+            return build.fpext(build.bitcast(bits, _HALF_FLOATS), FLOATS)
+        if part:
+            return build.bitcast(build.and_(words, filled(WORDS, -65536)), FLOATS)
+        return build.bitcast(build.shl(words, filled(WORDS, 16)), FLOATS)
 
-    def add_product(self, value: Any, weight: Any, total: Any) -> Any:
-        if self.storage == BFLOAT16_PAIRS:
-            pairs = (self.builder.bitcast(each, WORDS) for each in (value, weight))
-            return self.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
-        return self.multiply_add(value, weight, total)
+    def _add_products(self, column: Any, weights: list[Any], sums: list[list[Any]]) -> None:
+        """Adds each row's input in this column, times the weights, to that row's sums."""
+        build, inputs = self.builder, self.at(self.left, column, self.input_stride)
+        for row, totals in enumerate(sums):
+            value = self.splat(self.load(self.at(inputs, row, self.row_stride), FLOAT))
+            for total, weight in zip(totals, weights, strict=True):
+                build.store(self.multiply_add(value, weight, build.load(total)), total)
 
-    def step(self, index: Any, sums: list[list[Any]]) -> None:
-        build, words = self.builder, self.panel_row(index)
-        parts = 2 if self.storage in (BFLOAT16, FLOAT16) else 1
-        for part in range(parts):
-            weights = [self._widen(word, part) for word in words]
-            column = build.add(build.mul(index, INDEX(parts)), INDEX(part))
-            self.add_products(column, weights, sums)
+    def _step(self, index: Any, sums: list[list[Any]]) -> None:
+        build = self.builder
+        for start in range(0, PANEL, LINE):
+            self.prefetch(self.at(self.ahead, index, self.ahead_stride, start))
+        if self.storage in (BFLOAT16, FLOAT16):
+            words = self.panel_row(self.panel, index)
+            for part in range(2):
+                column = build.add(build.mul(index, INDEX(2)), INDEX(part))
+                self._add_products(column, [self._widen(word, part) for word in words], sums)
+        elif self.panel.type.pointee == ir.IntType(16):
+            halves = self.panel_row(self.panel, index, _HALF_FLOATS)
+            self._add_products(index, [build.fpext(half, FLOATS) for half in halves], sums)
+        else:
+            self._add_products(index, self.panel_row(self.panel, index, FLOATS), sums)
 
-
-class _HalfTile(Tile):
-    """Each step multiplies one input by a row of float16 numbers."""
-
-    def step(self, index: Any, sums: list[list[Any]]) -> None:
-        halves = self.panel_row(index, ir.VectorType(ir.HalfType(), LANES))
-        self.add_products(index, [self.builder.fpext(half, FLOATS) for half in halves], sums)
+    def emit(self, rows: int) -> None:
+        build, sums = self.builder, self.variables(FLOATS, rows)
+        with self.loop(self.steps) as step:
+            self._step(step, sums)
+        for row in range(rows):
+            for total, start in zip(sums[row], HALVES, strict=True):
+                target = self.at(self.out, row, self.out_stride, start)
+                earlier = build.select(self.accumulate, self.load(target, FLOATS), FLOATS(None))
+                self.store(build.fadd(earlier, build.load(total)), target)
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
@@ -89,20 +110,8 @@ def tile_product(
         arguments = [values[2]]
         for kind, value in zip(signature.args[3:], values[3:], strict=True):
             arguments += [value] if kind == types.boolean else unpack(context, builder, kind, value)
-        chosen = storage.literal_value
-        kinds: dict[int, type[Tile]] = {INT8: Int8Tile, SQUEEZED: SqueezedTile}
-        if panel[0].dtype == types.uint16:
-            kinds[AS_TYPED] = _HalfTile
-        tile = kinds.get(chosen, _FloatTile)(builder, chosen, arguments)
-        done = builder.append_basic_block("done")
-        switch = builder.switch(values[1], done)
-        for count in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block("tile")
-            switch.add_case(INDEX(count), block)
-            builder.position_at_end(block)
-            tile.emit(count)
-            builder.branch(done)
-        builder.position_at_end(done)
+        tile = _Tile(builder, storage.literal_value, arguments)
+        tile.switch(values[1], TILE_ROWS, tile.emit)
         return context.get_dummy_value()
 
     index = types.int64

@@ -1,5 +1,7 @@
-"""This processor's vectors, and the LLVM code that every product's tile has in common."""
+"""This processor's vectors, and helpers for emitting LLVM code on them."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -11,7 +13,8 @@ FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 # A tile's sums must fit the vector registers: 24 of 32 with AVX-512 or NEON, 12 of 16 with AVX2.
 LANES, TILE_ROWS = (16, 12) if "+avx512f" in FEATURES else (8, 6)
 PANEL = 2 * LANES
-HALVES = (0, LANES)  # where a panel's two vectors start
+HALVES = (0, LANES)  # A panel's two vectors start at these columns.
+LINE = 16  # A cache line holds this many words.
 
 INDEX, WORD, FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 WORDS, FLOATS = ir.VectorType(WORD, LANES), ir.VectorType(FLOAT, LANES)
@@ -57,60 +60,44 @@ class Emitter:
         return self.pick(self.builder.insert_element(empty, value, WORD(0)), [0] * count)
 
     def multiply_add(self, first: Any, second: Any, total: Any) -> Any:
-        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, first, second, total)
+        return self.call(f"llvm.fmuladd.v{total.type.count}f32", total.type, first, second, total)
 
+    def prefetch(self, pointer: Any, locality: int = 2) -> None:
+        """Fetches a cache line. Locality 3 means the first level of cache, and 2 the second."""
+        line = self.builder.bitcast(pointer, cgutils.voidptr_t)
+        self.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(locality), WORD(1))
 
-class Tile(Emitter):
-    """Emits the product of a few rows and one panel of columns.
-
-    Each output is one sum in a fixed order, so a row's result does not depend on the other rows.
-    """
-
-    def __init__(self, builder: Any, storage: int, arguments: list[Any]) -> None:
-        super().__init__(builder)
-        self.storage = storage
-        (self.steps, self.left, self.row_stride, self.input_stride, self.panel) = arguments[:5]
-        (self.out, self.out_stride, self.accumulate, self.ahead, self.ahead_stride) = arguments[5:]
+    def panel_row(self, panel: Any, row: Any, kind: Any = WORDS) -> list[Any]:
+        return [self.load(self.at(panel, row, PANEL, start), kind) for start in HALVES]
 
     def variables(self, kind: Any, rows: int) -> list[list[Any]]:
+        """Returns zeroed variables [rows, a panel's vectors], which LLVM keeps in registers."""
         zero = ir.Constant(kind, None)
         return [
             [cgutils.alloca_once_value(self.builder, zero) for _ in HALVES] for _ in range(rows)
         ]
 
-    def prefetch(self, index: Any) -> None:
-        for start in range(0, PANEL, 16):  # 16 words to a cache line
-            line = self.at(self.ahead, index, self.ahead_stride, start)
-            line = self.builder.bitcast(line, cgutils.voidptr_t)
-            self.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(2), WORD(1))
+    @contextmanager
+    def loop(self, count: Any) -> Iterator[Any]:
+        """Emits a loop, and yields its index. Unrolling it would only lengthen compiling."""
+        build, module = self.builder, self.builder.module
+        with cgutils.for_range(build, count) as loop:
+            yield loop.index
+            last_block = build.block
+        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        node = ir.MDValue(module, [], name=str(len(module.metadata)))
+        node.operands = node, hint  # LLVM tells a loop's metadata by its reference to itself.
+        last_block.terminator.set_metadata("llvm.loop", node)
 
-    def panel_row(self, index: Any, kind: Any = WORDS) -> list[Any]:
-        self.prefetch(index)
-        return [self.load(self.at(self.panel, index, PANEL, start), kind) for start in HALVES]
-
-    def add_product(self, value: Any, weight: Any, total: Any) -> Any:
-        return self.multiply_add(value, weight, total)
-
-    def add_products(self, column: Any, weights: list[Any], sums: list[list[Any]]) -> None:
-        """Adds each row's input in this column, times the weights, to that row's sums."""
-        build, inputs = self.builder, self.at(self.left, column, self.input_stride)
-        for row, totals in enumerate(sums):
-            value = self.splat(self.load(self.at(inputs, row, self.row_stride), FLOAT))
-            for total, weight in zip(totals, weights, strict=True):
-                build.store(self.add_product(value, weight, build.load(total)), total)
-
-    def step(self, index: Any, sums: list[list[Any]]) -> None:
-        raise NotImplementedError
-
-    def finished(self, total: Any, start: int) -> Any:
-        return total
-
-    def emit(self, rows: int) -> None:
-        build, sums = self.builder, self.variables(FLOATS, rows)
-        with cgutils.for_range(build, self.steps) as loop:
-            self.step(loop.index, sums)
-        for row in range(rows):
-            for total, start in zip(sums[row], HALVES, strict=True):
-                target = self.at(self.out, row, self.out_stride, start)
-                earlier = build.select(self.accumulate, self.load(target, FLOATS), FLOATS(None))
-                self.store(build.fadd(earlier, self.finished(build.load(total), start)), target)
+    def switch(self, count: Any, most: int, emit: Callable[[int], None]) -> None:
+        """Emits separate code for each value of `count` from 1 to `most`."""
+        build = self.builder
+        done = build.append_basic_block("done")
+        switch = build.switch(count, done)
+        for value in range(1, most + 1):
+            block = build.append_basic_block("case")
+            switch.add_case(INDEX(value), block)
+            build.position_at_end(block)
+            emit(value)
+            build.branch(done)
+        build.position_at_end(done)

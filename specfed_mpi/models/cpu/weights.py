@@ -22,8 +22,8 @@ from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
 
 _LIBC = ctypes.CDLL(None)
 _SAMPLES = 4  # rows of each weight that are kept to check its packed form
-# Of an error, against the product of the two factors' norms.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-5, 1e-2
+# By the integers' bits, these bound an error as a share of the product of its factors' norms.
+_TOLERANCES = {0: 1e-5, 16: 3e-4, 8: 1e-2}
 
 
 class WrongProduct(Exception):
@@ -42,14 +42,14 @@ def _release(weight: torch.Tensor) -> None:
 class _Checked:
     """Packs weights and frees the originals. The first product is compared with PyTorch's."""
 
-    def __init__(self, weights: list[torch.Tensor], packing: Packing, rounds: bool) -> None:
+    def __init__(self, weights: list[torch.Tensor], packing: Packing) -> None:
         widest = max(weights, key=lambda weight: weight.itemsize).dtype
-        self.matrix = PackedMatrix([weight.to(widest) for weight in weights], None, packing)
+        self.matrix = PackedMatrix([weight.to(widest) for weight in weights], packing)
         self.starts = [0, *accumulate(map(len, weights))]
         rows = [np.linspace(0, len(weight) - 1, _SAMPLES, dtype=np.int64) for weight in weights]
         self._sampled = np.concatenate([r + at for r, at in zip(rows, self.starts, strict=False)])
         self._sample = torch.cat([w[r] for w, r in zip(weights, rows, strict=True)]).float()
-        self._tolerance = _ROUNDED_TOLERANCE if rounds else _EXACT_TOLERANCE
+        self._tolerance = _TOLERANCES[packing.bits]
         self._is_checked, self._is_shared = False, len(weights) > 1
         self._last: tuple[torch.Tensor, torch.Tensor] | None = None
         for weight in weights:
@@ -80,18 +80,13 @@ class Weight:
 
     dtype, device = torch.float32, torch.device("cpu")
 
-    def __init__(self, stored: torch.Tensor, packing: Packing, rounds: bool) -> None:
-        self.shape, self.ndim, self._packing, self._rounds = (
-            stored.shape,
-            stored.ndim,
-            packing,
-            rounds,
-        )
+    def __init__(self, stored: torch.Tensor, packing: Packing) -> None:
+        self.shape, self.ndim, self._packing = stored.shape, stored.ndim, packing
         self._stored: torch.Tensor | None = stored if stored.ndim == 2 else None
         self._plain: torch.Tensor | None = None
         self._packed: _Checked | None = None
         self._columns, self._is_transposed, self._has_given_rows = slice(0), False, False
-        self._parts = [Weight(part, packing, rounds) for part in stored] if stored.ndim == 3 else []
+        self._parts = [Weight(part, packing) for part in stored] if stored.ndim == 3 else []
         self._siblings: list[Weight] = []
         for part in self._parts:
             part._siblings = self._parts
@@ -182,7 +177,7 @@ class Weight:
 def pack_together(weights: list[Weight], is_transposed: bool = False) -> PackedMatrix:
     """Packs weights that read the same input as one matrix, with their outputs side by side."""
     stored = [w._stored.T if is_transposed else w._stored for w in weights if w._stored is not None]
-    packed = _Checked(stored, weights[0]._packing, weights[0]._rounds)
+    packed = _Checked(stored, weights[0]._packing)
     for weight, start, end in zip(weights, packed.starts, packed.starts[1:], strict=False):
         weight._stored, weight._packed = None, packed
         weight._columns, weight._is_transposed = slice(start, end), is_transposed
@@ -218,9 +213,9 @@ def _is_matrix(module: nn.Module, parameter: torch.Tensor) -> bool:
     return parameter.ndim == 2 and isinstance(module, nn.Linear | nn.Embedding | Conv1D)
 
 
-def stand_in(model: Any, quantise: bool, round_inputs: bool) -> None:
+def stand_in(model: Any, bits: int) -> None:
     """Puts a Weight in the place of each of the model's matrices, and widens the rest."""
-    packing, routers = Packing(quantise, round_inputs), Packing(False, round_inputs)
+    packing, routers = Packing(bits), Packing()
     model.config._experts_implementation = "eager"  # the one that multiplies expert by expert
     weights: dict[Any, Weight] = {}  # tied parameters get the same one
     for path, module in model.named_modules():
@@ -232,9 +227,7 @@ def stand_in(model: Any, quantise: bool, round_inputs: bool) -> None:
             if _is_matrix(module, parameter):
                 key = parameter.data_ptr(), parameter.shape
                 if key not in weights:
-                    weights[key] = Weight(
-                        parameter.data, routers if is_router else packing, quantise or round_inputs
-                    )
+                    weights[key] = Weight(parameter.data, routers if is_router else packing)
                 parameters[name] = weights[key]
             else:  # a copy, since the checkpoint's file may change
                 parameter.data = parameter.data.to(torch.float32, copy=True)

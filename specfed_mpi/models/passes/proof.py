@@ -25,13 +25,15 @@ _PROSE = (
 )
 _SPARE_IDS = 1000  # serve a tokenizer that lacks those words
 # These bound a row's error, as a share of the spread of its logits.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 5e-4, 0.25
+_TOLERANCES = {"float32": 5e-4, "int16": 0.02, "int8": 0.25, "bfloat16": 0.25, "float16": 0.25}
 
 
 class Proof:
-    def __init__(self, transformer: Transformer, tokenizer: Any, size: int, rounds: bool) -> None:
-        """`size` is the head's size. `rounds` says that the arithmetic is coarser than float32."""
-        self._transformer, self._rounds = transformer, rounds
+    def __init__(
+        self, transformer: Transformer, tokenizer: Any, size: int, arithmetic: str
+    ) -> None:
+        """`size` is the head's size."""
+        self._transformer, self._arithmetic = transformer, arithmetic
         self._references: dict[Tokens, torch.Tensor] = {}
         # The two texts take the first and the last adapter, so that their passes mix adapters.
         counts = (len(update.ranks) for update in transformer.updates.values())
@@ -97,7 +99,6 @@ class Proof:
         spread = (wanted - wanted.mean(1, keepdim=True)).norm(dim=1)
         errors = ((ours.clamp(min=-1e4) - wanted).norm(dim=1) - floor) / (spread + floor + 1e-30)
         # Rounding may tip one row's choice of experts.
-        error = float(errors.topk(1 + self._rounds).values[-1])
-        tolerance = _ROUNDED_TOLERANCE if self._rounds else _EXACT_TOLERANCE
-        if errors.isnan().any() or error > tolerance:
+        error = float(errors.topk(1 if self._arithmetic == "float32" else 2).values[-1])
+        if errors.isnan().any() or error > _TOLERANCES[self._arithmetic]:
             raise Unfit(f"its logits are {error:.1%} away from transformers' own")

@@ -39,7 +39,7 @@ class Routes:
     context: int
     is_quantised: bool  # its layers are a quantisation library's
     on_layer: Callable[[], None]
-    rounds_cache: bool = False
+    arithmetic: str
 
     @cached_property
     def _llama(self) -> llama.LlamaWeights:
@@ -48,7 +48,7 @@ class Routes:
 
     def _fast_pages(self, blocks: int, rows: int) -> Any:
         if self.mode == "packed":
-            return CpuPages(blocks, self.rounds_cache)
+            return CpuPages(blocks, self.arithmetic)
         # Triton comes only with PyTorch's CUDA build.
         from specfed_mpi.models.gpu.pages import FusedPages
 

@@ -13,7 +13,9 @@ from test_resume import STOP_EARLY
 
 from specfed_mpi.merge import merge
 from specfed_mpi.system.resources import LogitLimits
+from specfed_mpi.worker.token_reader import TokenReader
 
+ROW_BYTES = 4 * 300
 PAIRS = [("a", " the fox jumps"), ("the dog", "Grüße"), ("b", LETTERS[:70]), ("no text", "")]
 
 
@@ -44,13 +46,19 @@ def teacher(workers, prompt, tokens, weights, temperature, combine):
     return (weights * logs.exp()).sum(0).log()
 
 
+def recall_without_a_pass(reader, at, recall=TokenReader.recall):
+    before, rows = reader.runner.rows_computed, recall(reader, at)
+    assert reader.runner.rows_computed == before
+    return rows
+
+
 @pytest.mark.parametrize(
     ("weights", "temperature", "combine", "top_k", "held_bytes"),
     [
-        ([1, 3], 1, "mean", 20, 2**28),
+        ([1, 3], 1, "mean", 20, 33 * ROW_BYTES),
         ([1, 1], 2.5, "mean", 5, 0),  # Second asks must then compute the logits again.
         ([0, 1], 0.5, "mean", 256, 2**28),
-        ([3, -1], 2, "product", 20, 2**28),
+        ([3, -1], 2, "product", 20, 12 * ROW_BYTES),  # A round then reads 12 positions.
     ],
 )
 def test_the_arrays_are_the_ensembles(
@@ -59,9 +67,15 @@ def test_the_arrays_are_the_ensembles(
     limits = {
         "specfed_mpi.worker.reader.logit_limits": lambda _: LogitLimits(held_bytes, 2**27, 2**14)
     }
+    if held_bytes:  # The server then knows the limit, and nothing is computed twice.
+        limits["specfed_mpi.job.driving.logit_limits"] = lambda is_gpu: LogitLimits(
+            held_bytes, 0, 0
+        )
+        limits["specfed_mpi.worker.token_reader.TokenReader.recall"] = recall_without_a_pass
     job |= {"weights": weights, "combine": combine, "teacher_top_k": top_k}
     run = world.run(patches=limits, **job, score_temperature=temperature)
     rows = opened(run.folder).with_format("torch")
+    assert run.table("rounds")["committed_tokens"].sum() == run.summary["generated_tokens"]
     assert list(map(int, rows["index"])) == [0, 1, 2] and "error" in run.rows[3]
     for (prompt, text), row, line in zip(PAIRS, rows, run.rows, strict=False):
         tokens = tiny.byte_tokenizer().encode(text, add_special_tokens=False)

@@ -18,7 +18,7 @@ from specfed_mpi.engine.updates import Finished, NewText, Update
 from specfed_mpi.engine.verifying import Verifier, ask_for_text
 from specfed_mpi.engine.workers import Replies, Workers
 from specfed_mpi.sequences.request import Request
-from specfed_mpi.sequences.scoring import ScoreRequest, WindowSequence
+from specfed_mpi.sequences.scoring import ScoreRequest, WindowSequence, with_pieces
 from specfed_mpi.sequences.sequence import Generation, Plan, Sequence
 from specfed_mpi.transport.messages import Likelihood
 
@@ -140,9 +140,9 @@ class Engine:
         return Load(len(active), self.scheduler.has_waiting, *sizes, can_overlap)
 
     def _admit(self, pacing: Pacing) -> list[Sequence]:
-        ready = self.scheduler.schedule(self.pipeline.busy, pacing.groups)
+        ready = self.scheduler.schedule(busy := self.pipeline.busy, pacing.groups)
         self._release_slots()
-        return ready
+        return with_pieces(ready, busy)
 
     def _release_slots(self) -> None:
         self._workers.release(slots := self.scheduler.take_vacated())

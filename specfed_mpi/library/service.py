@@ -1,6 +1,6 @@
 """Rank 0's part of the OpenAI server: it puts each request in the engine's running batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime
 from itertools import count
@@ -10,9 +10,12 @@ from specfed_mpi.errors import InputError, JobEnd, Stopped
 from specfed_mpi.job.console import Console
 from specfed_mpi.job.driving import Task, row_maker
 from specfed_mpi.job.notes import notes
+from specfed_mpi.job.rows import Row
 from specfed_mpi.library.outputs import Done, Output, Piece
 from specfed_mpi.library.served_folder import ServedFolder
 from specfed_mpi.prompts.prompt import Prompt
+from specfed_mpi.replies.formats import ReplyFormat
+from specfed_mpi.replies.parsing import ReplyParser
 from specfed_mpi.settings import Settings
 
 if TYPE_CHECKING:  # These import torch.
@@ -28,10 +31,32 @@ _WARM_UP = Prompt(0, "Hello", settings={"samples": 1})
 class _Answer:
     """The state of one call to the API, which has an engine's request for each prompt."""
 
-    # Each open request's id gives the number of its first choice.
-    first_choices: dict[int, int] = field(default_factory=dict)
+    open_ids: set[int] = field(default_factory=set)
     unsent: list[Output] = field(default_factory=list)
     failure: JobEnd | None = None
+
+
+@dataclass(eq=False)
+class _Choices:
+    """The samples of one of the engine's requests, as choices of an answer."""
+
+    answer: _Answer
+    first: int  # The choices are numbered from this.
+    reply: ReplyFormat
+    parsers: dict[int, ReplyParser] = field(default_factory=dict)  # Each streams one sample.
+
+    def add_text(self, sample: int, text: str) -> None:
+        if sample not in self.parsers:
+            self.parsers[sample] = ReplyParser(self.reply, sample)
+        self._add_pieces(sample, self.parsers[sample].feed(text))
+
+    def finish(self, sample: int, row: Row) -> None:
+        if parser := self.parsers.pop(sample, None):
+            self._add_pieces(sample, parser.close())
+        self.answer.unsent.append(Done(self.first + sample, row))
+
+    def _add_pieces(self, sample: int, pieces: Iterable[tuple[str, str]]) -> None:
+        self.answer.unsent += (Piece(self.first + sample, *piece) for piece in pieces)
 
 
 class Service:
@@ -39,7 +64,7 @@ class Service:
         self._settings, self._deployment = settings, deployment
         self._engine, self._rows = deployment.load(), row_maker(settings, deployment)
         self._intakes: dict[date, Intake] = {}
-        self._answers: dict[int, _Answer] = {}  # These are keyed by each open request's id.
+        self._open: dict[int, _Choices] = {}  # These are keyed by the request's id.
         self._last_updates: list[Update] | None = None
         self._intake().render(_WARM_UP)  # Settings that no request could use are refused here.
         for note in (*deployment.loading_notes, *notes(settings, deployment, self._intake(), [])):
@@ -74,9 +99,10 @@ class Service:
         try:
             for number, request in enumerate(self._requests(prompts)):
                 request.streams = streams
-                self._answers[request_id := self._engine.add(request)] = answer
-                answer.first_choices[request_id] = number * len(request.samples)
-            while answer.first_choices:
+                answer.open_ids.add(request_id := self._engine.add(request))
+                first = number * len(request.samples)
+                self._open[request_id] = _Choices(answer, first, request.reply)
+            while answer.open_ids:
                 updates = yield self._engine
                 if updates is not self._last_updates:  # Every task is given the same list.
                     self._last_updates = updates
@@ -87,8 +113,8 @@ class Service:
                     send(answer.unsent)
                     answer.unsent = []
         finally:
-            for request_id in answer.first_choices:
-                del self._answers[request_id]
+            for request_id in answer.open_ids:
+                del self._open[request_id]
                 self._engine.abort(request_id)
 
     def _hand_out(self, updates: "list[Update]") -> None:
@@ -97,23 +123,20 @@ class Service:
         from specfed_mpi.engine.updates import NewText
         from specfed_mpi.sequences.sequence import Generation
 
-        samples, report, answers = [], None, list(self._answers.values())
+        samples, report, answers = [], None, [one.answer for one in self._open.values()]
         for update in updates:
             if isinstance(update, RoundReport):
                 report = update
-                continue
-            answer = self._answers[update.request_id]
-            first = answer.first_choices[update.request_id]
-            if isinstance(update, NewText):
-                answer.unsent.append(Piece(first + update.sample, "content", update.text))
+            elif isinstance(update, NewText):
+                self._open[update.request_id].add_text(update.sample, update.text)
             elif isinstance(result := update.result, Generation):
                 samples.append(self._rows.generated(result))
-                answer.unsent.append(Done(first + result.sample, samples[-1].row))
+                (choices := self._open[update.request_id]).finish(result.sample, samples[-1].row)
                 if result.error:
                     kind = JobEnd if result.has_bad_logits else InputError
-                    answer.failure = kind(result.error)
+                    choices.answer.failure = kind(result.error)
                 if update.is_last:
-                    del answer.first_choices[update.request_id], self._answers[update.request_id]
+                    self._open.pop(update.request_id).answer.open_ids.remove(update.request_id)
         try:
             if self._folder:
                 self._folder.record(samples, report)

@@ -7,17 +7,12 @@ from typing import Any, Self
 from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.library import arguments
 from specfed_mpi.library.calls import CLOSED, result_of
+from specfed_mpi.library.outputs import Outcome
 from specfed_mpi.library.ranks import Ranks, start_ranks
 from specfed_mpi.library.results import Kind, Results, Sample, Score
+from specfed_mpi.library.schemas import Models, with_instance
 
 __all__ = ["Ensemble", "Results", "Sample", "Score"]
-
-
-def _streamed(call: Generator[str, None, Any]) -> Generator[str, None, Sample]:
-    (row,), _ = yield from call
-    if "error" in row:
-        raise JobEnd(row["error"])
-    return Sample.from_row(row)
 
 
 class Ensemble:
@@ -29,7 +24,8 @@ class Ensemble:
     """
 
     def __init__(self, **settings: Any) -> None:
-        self._given = arguments.for_ensemble(settings)
+        self._models: Models = {}
+        self._given = arguments.for_ensemble(settings, self._models)
         self._ranks: Ranks | None = start_ranks(self._given)
 
     def _call(self, method: str, *values: Any) -> Generator[str, None, Any]:
@@ -55,7 +51,16 @@ class Ensemble:
         if "out" in settings:
             raise InputError("stream records no folder. Leave out 'out', or call generate.")
         call = arguments.for_generate(self._given, prompt, settings)
-        return _streamed(self._call("run", call.rows, call.given, "seed" not in settings, True))
+        pieces = self._call("run", call.rows, call.given, "seed" not in settings, True)
+        return self._streamed(call, pieces)
+
+    def _streamed(
+        self, call: arguments.Call, pieces: Generator[str, None, Outcome]
+    ) -> Generator[str, None, Sample]:
+        (row,) = self._rows(call, (yield from pieces))
+        if "error" in row:
+            raise JobEnd(row["error"])
+        return Sample.from_row(row)
 
     def score(self, items: Any = None, **settings: Any) -> Results[Score]:
         """Returns the log-likelihood of each text, under the ensemble and under each worker.
@@ -75,12 +80,17 @@ class Ensemble:
         """What the workers agree on: "token" or "byte"."""
         return str(result_of(self._call("unit")))
 
+    def _rows(self, call: arguments.Call, outcome: Outcome) -> list[dict[str, Any]]:
+        models, schemas = self._models | call.models, outcome.schemas
+        return [with_instance(row, schemas.get(row["index"]), models) for row in outcome.rows]
+
     def _results(self, kind: type[Kind], call: arguments.Call, counts_on: bool) -> Results[Kind]:
-        rows, first_index = result_of(self._call("run", call.rows, call.given, counts_on, False))
+        outcome = result_of(self._call("run", call.rows, call.given, counts_on, False))
+        rows = self._rows(call, outcome)
         if errors := [row["error"] for row in rows if "error" in row]:
             message = f"{len(errors)} of {len(rows)} samples were not run. {errors[0]}"
             warnings.warn(message, stacklevel=3)
-        return Results(map(kind.from_row, rows), call.source, first_index)
+        return Results(map(kind.from_row, rows), call.source, outcome.first_index)
 
     def close(self) -> None:
         """Frees the models' memory."""

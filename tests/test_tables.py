@@ -1,6 +1,8 @@
-"""A call's results as a data frame and as a `Dataset`."""
+"""A call's results as pydantic's instances, as a data frame and as a `Dataset`."""
 
+import json
 import pickle
+from typing import Literal
 from unittest import mock
 
 import datasets
@@ -8,8 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from mpi_jobs import LocalRanks
+from pydantic import BaseModel, Field, field_validator
 
 from specfed_mpi import Ensemble
+from specfed_mpi.library.calls import result_of
 
 TURNS = [{"role": "user", "content": "the fox"}]
 
@@ -65,3 +69,46 @@ def test_rows_of_any_shape(ensemble):
     assert "role" not in ensemble.generate(TURNS).to_pandas()
     assert list(ensemble.score(("a", "b")).to_dataset()["text"]) == ["b"]
     assert len(ensemble.generate([]).to_pandas()) == len(ensemble.generate([]).to_dataset()) == 0
+
+
+def test_a_files_columns_are_read_unless_it_has_changed(ensemble, tmp_path):
+    (path := tmp_path / "p.jsonl").write_text(
+        '{"prompt": "a", "x": 0.5}\n\n{"prompt": "b", "x": 2}'
+    )
+    results = ensemble.generate(path)
+    assert results.to_pandas()[["x", "prompt"]].values.tolist() == [[0.5, "a"], [2, "b"]]
+    path.write_text('{"prompt": "c"}')
+    with pytest.raises(ValueError, match="has changed"):
+        results.to_dataset()
+
+
+class Paw(BaseModel):
+    toes: int = Field(ge=1, le=5)
+
+
+class Animal(BaseModel):
+    kind: Literal["fox", "dog"]
+    paw: Paw
+
+
+class Refusing(Paw):
+    @field_validator("toes")
+    @classmethod
+    def _refuse(cls, toes):
+        raise ValueError("no number will do")
+
+
+def test_a_pydantic_model_gives_instances_where_its_schema_applied(ensemble):
+    rows = ["a", {"prompt": "b", "json_schema": Paw}, {"prompt": "c", "regex": "[0-9]"}]
+    rows += [{"prompt": "d", "json_schema": {"const": 7}}, {"prompt": "e", "max_tokens": 3}]
+    results = ensemble.generate(rows, json_schema=Animal, max_new_tokens=80, seed=0)
+    first, second, *others = (sample.parsed for sample in results)
+    assert (type(first), type(second), others) == (Animal, Paw, [None, 7, None])
+    assert json.loads(results[0].text) == first.model_dump() == results.to_pandas()["parsed"][0]
+    again = ensemble.generate("a", response_format=Animal, max_new_tokens=80, seed=0)
+    assert again[0].parsed == first and again.to_dataset()[0]["parsed"] == first.model_dump()
+    streamed = result_of(ensemble.stream("a", json_schema=Animal, max_new_tokens=80, seed=0))
+    assert streamed.parsed == first
+    with pytest.warns(UserWarning, match="no number will do"):
+        (sample,) = ensemble.generate("a", json_schema=Refusing, max_new_tokens=80)
+    assert sample.parsed is None and json.loads(sample.text).keys() == {"toes"}

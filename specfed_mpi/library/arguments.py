@@ -3,13 +3,13 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
-
 from specfed_mpi.command_line import overridden, settings_from
 from specfed_mpi.errors import InputError
+from specfed_mpi.library.schemas import Models, is_model, schema_of
 from specfed_mpi.library.sources import Source, is_data_frame, is_data_set
 from specfed_mpi.prompts.row_settings import UNSUPPORTED, respelled
 from specfed_mpi.settings import Settings, generation_settings, group_of
@@ -26,38 +26,44 @@ _SCORED = "scored text"  # A pair's second half goes to this column.
 class Call(NamedTuple):
     rows: list[Any] | None  # This is None if a setting names the rows' file or data set.
     given: dict[str, Any]
-    source: Source  # This stays with the caller.
+    # These two stay with the caller.
+    source: Source
+    models: Models
 
 
-def _as_data(value: Any) -> Any:
+def _as_data(models: Models, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, type) and issubclass(value, BaseModel):
-        return value.model_json_schema()
+    if is_model(value):
+        return schema_of(value, models)
     for method in ("tolist", "model_dump", "isoformat"):  # arrays, OpenAI's messages, dates
         if hasattr(value, method):
             return getattr(value, method)()
     raise InputError(f"{value!r:.80} is not text, a number, a list or a dict.")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, models: Models) -> Any:
     """As a JSON file would hold it, so that rank 0 needs none of the caller's classes."""
-    return json.loads(json.dumps(value, default=_as_data), parse_constant=lambda _: None)
+    text = json.dumps(value, default=partial(_as_data, models))
+    return json.loads(text, parse_constant=lambda _: None)
 
 
-def _keywords(keywords: dict[str, Any]) -> dict[str, Any]:
+def _keywords(keywords: dict[str, Any], models: Models) -> dict[str, Any]:
     for name in keywords.keys() & UNSUPPORTED:
         raise InputError(f"{name} is not supported.")
-    values = json.loads(json.dumps(keywords, default=_as_data))
+    values = json.loads(json.dumps(keywords, default=partial(_as_data, models)))
+    if is_model(keywords.get("response_format")):  # OpenAI's client takes a model there.
+        values["response_format"] = {"type": "json_schema", "schema": values["response_format"]}
     if values.get("draft", "") is None:
         values["draft"] = "none"
     return respelled(values.items(), "The call")
 
 
-def for_ensemble(keywords: dict[str, Any]) -> dict[str, Any]:
-    given = overridden({}, _keywords(keywords))
+def for_ensemble(keywords: dict[str, Any], models: Models) -> dict[str, Any]:
+    """Notes any pydantic model in `models`."""
+    given = overridden({}, _keywords(keywords, models))
     for name in sorted(given.keys() & (_OF_ONE_CALL | _OF_THE_JOB_ONLY)):
         raise InputError(f"'{name}' belongs to {'a call' if name in _OF_ONE_CALL else 'the job'}.")
     settings_from(given)
@@ -70,7 +76,8 @@ def _absolute(path: str) -> str:
 
 
 def _call(base: dict[str, Any], prompts: Any, keywords: dict[str, Any], extra: set[str]) -> Call:
-    values, rows = overridden({}, _keywords(keywords)), None
+    models: Models = {}
+    values, rows = overridden({}, _keywords(keywords, models)), None
     for name in sorted(values.keys() - _PER_CALL - extra):
         advice = "this call does not take it" if name in _OF_ONE_CALL else "give it to Ensemble"
         raise InputError(f"'{name}' cannot be set here: {advice}.")
@@ -79,29 +86,29 @@ def _call(base: dict[str, Any], prompts: Any, keywords: dict[str, Any], extra: s
     if isinstance(prompts, os.PathLike):
         values["prompts"] = os.fspath(prompts)
     elif is_data_frame(prompts):
-        rows = _plain(prompts.to_dict("records"))
+        rows = _plain(prompts.to_dict("records"), models)
     elif isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
         prompts = prompts if is_data_set(prompts) else list(prompts)
-        rows = _plain(list(prompts))
+        rows = _plain(list(prompts), models)
     elif prompts is not None:
-        rows = _plain(prompts := [prompts])
+        rows = _plain(prompts := [prompts], models)
     given = overridden(base, values)
     for name in (*_PATHS, *["dataset"] * os.path.exists(given.get("dataset") or "")):
         if value := given.get(name):
             given[name] = (
                 list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
             )
-    return Call(rows, given, Source(given=given) if rows is None else Source(prompts))
+    return Call(rows, given, Source(given=given) if rows is None else Source(prompts), models)
 
 
 def for_generate(of_ensemble: dict[str, Any], prompts: Any, keywords: dict[str, Any]) -> Call:
-    rows, given, source = _call(of_ensemble, prompts, keywords, {"with_members"})
+    rows, given, source, models = _call(of_ensemble, prompts, keywords, {"with_members"})
     if rows and all(isinstance(row, dict) and {"role", "content"} <= row.keys() for row in rows):
         rows, source = [rows], Source()  # The rows are the messages of one conversation.
     settings = settings_from(given)
     if settings.with_members and not settings.out:
         raise InputError("with_members needs out, the folder that the members' runs go to.")
-    return Call(rows, given, source)
+    return Call(rows, given, source, models)
 
 
 def _paired(item: Any, number: int) -> Any:
@@ -118,11 +125,11 @@ def for_score(of_ensemble: dict[str, Any], items: Any, keywords: dict[str, Any])
     base = {name: value for name, value in of_ensemble.items() if name not in unused}
     if isinstance(items, tuple) and len(items) == 2 and isinstance(items[1], str):
         items = [items]  # one pair
-    rows, given, source = _call(base, items, keywords, _OF_SCORING)
+    rows, given, source, models = _call(base, items, keywords, _OF_SCORING)
     if not given.get("choices_field"):
         given["score"] = True
         if rows and not all(isinstance(row, dict) for row in rows):
             rows = [_paired(item, number) for number, item in enumerate(rows)]
             given = overridden(given, {"reference_field": _SCORED})
     settings_from(given)
-    return Call(rows, given, source)
+    return Call(rows, given, source, models)

@@ -55,7 +55,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         keywords = ensemble_keywords(model_args)
         if ensemble and keywords:
             raise InputError(f"The ensemble is already loaded, so drop {', '.join(keywords)}.")
-        settings = settings_from(for_ensemble(keywords))
+        settings = settings_from(for_ensemble(keywords, {}))
         self._seed = settings.seed if "seed" in settings.model_fields_set else None
         self._template_arguments = settings.chat_template_kwargs | (chat_template_args or {})
         if enable_thinking is not None:

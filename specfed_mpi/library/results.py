@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+from pydantic import BaseModel
+
 from specfed_mpi.library.sources import Source
 
 
@@ -76,6 +78,8 @@ class Results(list[Kind]):
         for row in rows:
             row |= row.pop("teacher", None) or {}
             row["unsupported"] = row["unsupported"] or None
+            if isinstance(row["parsed"], BaseModel):
+                row["parsed"] = row["parsed"].model_dump(mode="json")
         names = dict.fromkeys(name for row in rows for name in row if row[name] is not None)
         columns = {name: [row.get(name) for row in rows] for name in names}
         if "unsupported" in columns:

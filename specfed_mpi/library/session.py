@@ -17,6 +17,7 @@ from specfed_mpi.job.driving import Driver, Task
 from specfed_mpi.job.job import Job
 from specfed_mpi.job.rows import Row
 from specfed_mpi.library.calls import EventKind
+from specfed_mpi.library.outputs import Outcome
 from specfed_mpi.library.service import Service
 from specfed_mpi.prompts.prompt import Prompt
 from specfed_mpi.prompts.selection import Selection
@@ -97,20 +98,19 @@ class Session:
 
     def run(
         self, typed: list[Any] | None, given: dict[str, Any], counts_on: bool, streams: bool
-    ) -> Task[tuple[list[Row], int]]:
-        """Returns the rows, and the index of the input's first prompt.
-
-        With `counts_on`, prompts are numbered after earlier calls', and so draw afresh.
-        """
+    ) -> Task[Outcome]:
+        """With `counts_on`, prompts are numbered after earlier calls', and so draw afresh."""
         settings, first = settings_from(given), self._next_index if counts_on else 0
         if earlier := resuming.precedent_of(settings):
             first = earlier["first_index"]
         selection = Selection(settings, typed, first)
-        end = max((prompt.index + 1 for prompt in selection), default=0) if counts_on else 0
-        with self._reserving(end, streams):
+        schemas = {p.index: p.settings.get("json_schema", settings.json_schema) for p in selection}
+        with self._reserving(max(schemas, default=-1) + 1 if counts_on else 0, streams):
             if settings.out:
-                return (yield from self._recorded(settings, selection, Path(settings.out))), first
-            return (yield from self._unrecorded(settings, selection, streams)), first
+                rows = yield from self._recorded(settings, selection, Path(settings.out))
+            else:
+                rows = yield from self._unrecorded(settings, selection, streams)
+        return Outcome(rows, first, schemas)
 
     @contextmanager
     def _reserving(self, end: int, streams: bool) -> Iterator[None]:

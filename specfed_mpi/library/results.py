@@ -57,7 +57,7 @@ class Score(Sample):
     def from_row(cls, row: dict[str, Any]) -> Self:
         from specfed_mpi.records.teacher import arrays  # This imports numpy.
 
-        return cls(**row | {"teacher": arrays(row) if "teacher" in row else None})
+        return super().from_row(row | {"teacher": arrays(row) if "teacher" in row else None})
 
 
 Kind = TypeVar("Kind", bound=Sample)

@@ -24,7 +24,7 @@ def _input_columns(rows: Any, positions: list[int]) -> Columns:
         return {}
     if is_data_frame(rows):
         rows = rows.to_dict("records")
-    chosen = [row if hasattr(row, "keys") else {} for row in map(rows.__getitem__, positions)]
+    chosen: list[Any] = [row if hasattr(row := rows[at], "keys") else {} for at in positions]
     names = dict.fromkeys(name for row in chosen for name in row)
     return {name: [row.get(name) for row in chosen] for name in names}
 

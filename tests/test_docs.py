@@ -35,7 +35,7 @@ def test_python_snippets(zoo, page, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("specfed_mpi.library.spawned.SpawnedRanks", ranks)
     names = {}
     for snippet in snippets(page, "python"):
-        exec(snippet, names)
+        exec(re.sub(r"HuggingFaceTB/[\w.-]+", zoo.draft, snippet), names)
         assert capsys.readouterr().out or "print" not in snippet
     assert "ensemble" in names
 

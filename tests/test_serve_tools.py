@@ -13,6 +13,7 @@ from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
+from test_docs import snippets
 
 from specfed_mpi.library.service import Service
 
@@ -70,6 +71,12 @@ def test_the_clients_parse_gives_a_model_whole_and_streamed(served):
     assert [choice.message.parsed for choice in streamed(served, **options).choices] == animals
     with pytest.raises(openai.LengthFinishReasonError):
         served.client.chat.completions.parse(model="ensemble", **options, max_tokens=3)
+
+
+def test_the_manuals_example(served, capsys):
+    (snippet,) = snippets("docs/server.md", "python")
+    exec(snippet.replace("http://127.0.0.1:8000/v1", served.url), {})
+    assert capsys.readouterr().out.endswith("[0.25, 0.75]\n")
 
 
 def test_choices_come_with_their_probabilities(served):

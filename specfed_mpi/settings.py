@@ -42,6 +42,7 @@ SPEED_SETTINGS = {
 }  # fmt: skip
 EXACT_SPEED_SETTINGS = {"draft", "gamma", "reach", "cap"}
 CONSTRAINTS = ("json_schema", "regex", "one_of", "grammar")  # A request has at most one of these.
+TOOL_CHOICES = ["auto", "none", "required"]  # Any other choice is a tool's name.
 # A row or a call may give these settings for itself.
 REQUEST_SETTINGS = (
     "temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "stop", "samples",
@@ -62,7 +63,7 @@ _FIXED_WORDS = {
     "protocol": PROTOCOLS,
     "draft": ["none"],
     "documents": ["none"],
-    "tool_choice": ["auto", "none", "required"],
+    "tool_choice": TOOL_CHOICES,
 }
 # transformers takes these arguments for itself, so they would never reach a template.
 _NOT_TEMPLATE_ARGUMENTS = {

@@ -9,6 +9,7 @@ from specfed_mpi.engine.rounds import RoundReport
 from specfed_mpi.engine.updates import Finished
 from specfed_mpi.intake.base import RunSettings
 from specfed_mpi.job.resuming import model_specs
+from specfed_mpi.job.rows import RowMaker
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.sequences.request import DRAFT
 from specfed_mpi.settings import Settings
@@ -133,3 +134,8 @@ class Bench:
         self.run([{"prompt": "a", "max_tokens": 1, "n": 1}])
         for model, cache in self.caches.items():
             assert cache.used_blocks == len(cache.sequences) == (model != DRAFT)
+
+
+def rows_of(bench, rows):
+    maker = RowMaker(bench.deployment.unit.describe, len(bench.settings.workers))
+    return [maker.generated(sequence).row for sequence in bench.run(rows)]

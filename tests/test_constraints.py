@@ -14,13 +14,12 @@ import oracle
 import pytest
 import tiny
 import torch
-from bench import DEAR_DRAFT, DISTANT, MEMORY_BOUND, Bench
+from bench import DEAR_DRAFT, DISTANT, MEMORY_BOUND, Bench, rows_of
 from constraint_oracle import Language
 from scipy.stats import chisquare
 
 from specfed_mpi.grammars.guide import Guide
 from specfed_mpi.grammars.lexicon import ByteLexicon, Lexicon, TokenLexicon, bits_on_device
-from specfed_mpi.job.rows import RowMaker
 
 SENTENCE = "(she sells|the lazy) [a-z ]{1,5}, sea shells( by the shore)?"
 SCHEMA = {
@@ -66,11 +65,6 @@ DRAFTING = [
     {"costs": DEAR_DRAFT, "batch_size": 2},
 ]
 LIMIT = 60
-
-
-def rows_of(bench, rows):
-    maker = RowMaker(bench.deployment.unit.describe, len(bench.settings.workers))
-    return [maker.generated(sequence).row for sequence in bench.run(rows)]
 
 
 def case_rows(cases):

@@ -45,9 +45,13 @@ class Lark:
     def rule(self, expression: str, options: str = "") -> str:
         return self._rules.setdefault(f"{options}: {expression}", f"rule{len(self._rules)}")
 
-    def text_through(self, mark: str) -> str:
+    def mark(self, text: str) -> str:
+        """Matches a text, and takes precedence over anything longer that starts with it."""
+        return self.rule(literal(text), "[lazy]")
+
+    def text_through(self, mark: str, character: str = "(?s:.)") -> str:
         """Matches any text up to the first `mark`, and the mark."""
-        return self.rule(f"/(?s:.*)/ {literal(mark)}", "[lazy]")
+        return self.rule(f"/{character}*/ {literal(mark)}", "[lazy]")
 
     def _nest(self, kind: str, source: Any) -> str:
         new = {"name": f"nested{len(self._nested)}", kind: source}

@@ -136,7 +136,7 @@ class Constraints:
             if not tools:
                 raise InputError(f"tool_choice names '{choice}', which is not among the tools.")
         calls = _calls(lark, syntax, tools, is_single)
-        opened = f"{literal(syntax.opener)} {calls}"
+        opened = f"{syntax.opener and lark.mark(syntax.opener)} {calls}"
         if is_needed or answer:
             return opened if is_needed else either([opened, str(answer)])
         if not syntax.opener:  # Only a reply that starts with a brace is a call.
@@ -162,7 +162,9 @@ class Constraints:
         start = "" if choices and is_answer_first else literal(healed)
         if marks := reply.marks:
             thought = rf"{lark.text_through(marks.close)} /\n{{1,2}}/?"
-            start += f" {thought}" if reply.is_thinking else f" ({literal(marks.open)} {thought})?"
+            if not reply.is_thinking:
+                thought = f"({lark.mark(marks.open)} {thought})?"
+            start += f" {thought}"
         check(self._lexicon, grammar := lark.finished(f"{start} {body}"))
         return grammar, healed, choices
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.prompts.files import with_numbers
+from specfed_mpi.settings import TOOL_CHOICES
 
 _ANY_OBJECT = {"type": "object"}
 _OF_VLLM = {"json": "json_schema", "regex": "regex", "choice": "one_of", "grammar": "grammar"}
-_CHOICE_WORDS = ("auto", "none", "required", "any")  # Mistral's API says `any` for `required`.
 OTHER_NAMES = {"response_format", "structured_outputs", *(f"guided_{name}" for name in _OF_VLLM)}
 
 
@@ -43,12 +43,15 @@ def _response_format(value: dict[str, Any], place: str) -> Iterator[tuple[str, A
 def _tool_choice(value: Any, place: str) -> Any:
     if isinstance(value, str) and not value.lstrip().startswith("{"):
         word = value.strip().lower()
-        return {"any": "required"}.get(word, word) if word in _CHOICE_WORDS else value
+        word = "required" if word == "any" else word  # Mistral's API has this name for it.
+        return word if word in TOOL_CHOICES else value
     choice = _object("tool_choice", value, place)
     function = choice.get("function", choice)
     name = function.get("name") if isinstance(function, dict) else None
     if choice.get("type", "function") != "function" or not isinstance(name, str):
         raise InputError(f"{place} sets tool_choice to an object that names no function.")
+    if name.lower() in TOOL_CHOICES:
+        raise InputError(f"{place} names the tool '{name}' in tool_choice. Rename the tool.")
     return name
 
 

@@ -10,47 +10,23 @@ from typing import Any
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.grammars.lark import Lark, either, literal
+from specfed_mpi.replies.values import (
+    DEFINITIONS,
+    is_any_string,
+    is_bare_in_xml,
+    is_optional_string,
+    listed_strings,
+    rules_of,
+)
 
-_DEFINITIONS = ("$defs", "definitions")
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "nullable"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _GEMMA_QUOTE = '<|"|>'
-
-
-def _rules(schema: Any) -> dict[str, Any]:
-    """Returns the keywords of a schema that restrict a value."""
-    if not isinstance(schema, dict):
-        return {"allOf": [schema]}
-    return {k: v for k, v in schema.items() if k not in _ANNOTATIONS and k not in _DEFINITIONS}
-
-
-def _is_any_string(schema: Any) -> bool:
-    return _rules(schema) == {"type": "string"}
-
-
-def _listed_strings(schema: Any) -> list[str]:
-    rules = {"type": "string"} | _rules(schema)
-    if rules.keys() != {"type", "enum"} or rules["type"] != "string":
-        return []
-    listed = rules["enum"]
-    return listed if isinstance(listed, list) and all(type(v) is str for v in listed) else []
-
-
-def _is_optional_string(schema: Any) -> bool:
-    rules = _rules(schema)
-    if rules.keys() == {"anyOf"} and isinstance(rules["anyOf"], list):
-        return list(map(_rules, rules["anyOf"])) == [{"type": "string"}, {"type": "null"}]
-    return rules == {"type": ["string", "null"]}
-
-
-def is_bare_in_xml(schema: Any) -> bool:
-    """Says whether a value is written as bare text in Qwen's XML, and not as JSON."""
-    return _is_any_string(schema) or _is_optional_string(schema) or bool(_listed_strings(schema))
+_GEMMA_CHARACTER = r"[^\x01\x02]"  # transformers' parser keeps these two for itself.
 
 
 def _obstacle(schema: Any) -> str | None:
     """Names a keyword that keeps an object from being written property by property."""
-    rules = _rules(schema)
+    rules = rules_of(schema)
     if other := sorted(rules.keys() - _OBJECT_KEYWORDS):
         return other[0]
     properties, required = rules.get("properties", {}), rules.get("required", [])
@@ -75,9 +51,7 @@ class Arguments:
 
     def _as_json(self, schema: Any) -> str:
         if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
-            schema = {
-                key: self._schema[key] for key in _DEFINITIONS if key in self._schema
-            } | schema
+            schema = {key: self._schema[key] for key in DEFINITIONS if key in self._schema} | schema
         return self._lark.json(schema)
 
     def json(self) -> str:
@@ -91,10 +65,12 @@ class Arguments:
             )
         parts, end = [], "\n</parameter>\n"
         for name, schema in self._schema.get("properties", {}).items():
-            if listed := _listed_strings(schema):
+            if listed := listed_strings(schema):
                 value = either(literal(text + end) for text in listed)
             elif is_bare_in_xml(schema):
                 value = f"{self._lark.text_through('</parameter>')} {literal(chr(10))}"
+            elif rules_of(schema) == {"type": "boolean"}:
+                value = f"/[tT]rue|[fF]alse/ {literal(end)}"
             else:
                 value = f"{self._as_json(schema)} {literal(end)}"
             start = literal(f"<parameter={name}>\n")
@@ -105,12 +81,12 @@ class Arguments:
         return self._gemma_object(self._schema) or self.json()
 
     def _gemma_value(self, schema: Any) -> str:
-        rules, quote = _rules(schema), _GEMMA_QUOTE
-        if listed := _listed_strings(schema):
+        rules, quote = rules_of(schema), _GEMMA_QUOTE
+        if listed := listed_strings(schema):
             return either(literal(quote + text + quote) for text in listed)
-        if _is_any_string(schema) or _is_optional_string(schema):
-            text = f"{literal(quote)} {self._lark.text_through(quote)}"
-            return text if _is_any_string(schema) else either([text, '"null"'])
+        if is_any_string(schema) or is_optional_string(schema):
+            text = f"{literal(quote)} {self._lark.text_through(quote, _GEMMA_CHARACTER)}"
+            return text if is_any_string(schema) else either([text, '"null"'])
         if rules.keys() == {"type", "items"} and rules["type"] == "array":
             item = self._lark.rule(self._gemma_value(rules["items"]))
             return f'"[" ({item} ("," {item})*)? "]"'

@@ -10,6 +10,7 @@ class ThinkMarks(NamedTuple):
     sign: str  # A chat template that holds this text uses these marks.
     open: str
     close: str
+    other_close: str = "(?!)"  # This expression also ends the reasoning of a free reply.
 
 
 THINK_MARKS = (
@@ -20,6 +21,7 @@ THINK_MARKS = (
         "<|channel|>analysis",
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant<|channel|>final<|message|>",
+        r"<\|end\|><\|start\|>assistant(?= to=|<\|channel\|>commentary)",
     ),
 )
 
@@ -49,6 +51,12 @@ class CallFormat:
 
 _NAMED = {"repeats": True, "transform": {"name": "{name}", "arguments": "{content}"}}
 _GAP = r"\s{0,8}"  # White space before a call is no part of the content.
+# A mark inside a JSON string closes nothing. The rest of its line then has an unpaired quote.
+_OUTSIDE_STRING = r'(?=(?:[^"\\\n]|\\.|"(?:[^"\\\n]|\\.)*+")*+(?:\n|\Z))'
+_XML_PARAMETER = (
+    r"<parameter=(?P<key>[^>\n]+)>"
+    r"(?:\n(?P<value>[\[{\"][^\n]*)\n|\n?(?P<value>.*?)\n?)</parameter>"  # JSON is on one line.
+)
 _JSON_HEAD = '{"name": "NAME", "arguments": '
 
 # The first format whose signs are found is the model's.
@@ -58,11 +66,9 @@ CALL_FORMATS = (
         _NAMED
         | {
             "open_pattern": _GAP + r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            "close_pattern": r"</function>\s*</tool_call>",
+            "close_pattern": r"(?<=(?:</parameter>|<function=[^>\n]+>)\s*)</function>\s*</tool_call>",
             "content": "xml-inline",
-            "content_args": {
-                "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-            },
+            "content_args": {"tag_pattern": _XML_PARAMETER},
         },
         CallSyntax(
             "<tool_call>",
@@ -77,7 +83,7 @@ CALL_FORMATS = (
         "Hermes",
         {
             "open_pattern": _GAP + "<tool_call>",
-            "close_pattern": r"(?<=\})\s*</tool_call>",
+            "close_pattern": r"(?<=\})\s*</tool_call>" + _OUTSIDE_STRING,
             "content": "json",
             "repeats": True,
         },
@@ -89,7 +95,7 @@ CALL_FORMATS = (
         _NAMED
         | {
             "open_pattern": _GAP + r"\[TOOL_CALLS\](?P<name>[^\[\s]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
-            "close_pattern": r"(?<=\})(?=\s*\[TOOL_CALLS\])",
+            "close_pattern": r"(?<=\})(?=\s*\[TOOL_CALLS\])" + _OUTSIDE_STRING,
             "content": "json",
         },
         CallSyntax("[TOOL_CALLS]", "NAME[ARGS]", "", "[TOOL_CALLS]"),
@@ -106,7 +112,7 @@ CALL_FORMATS = (
         _NAMED
         | {
             "open_pattern": _GAP + r"<\|tool_call>call:(?P<name>[^{\s]+)",
-            "close": "<tool_call|>",
+            "close_pattern": r"(?<=\})\s*<tool_call\|>",
             "content": "json",
             "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
         },

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import regex
 
 from specfed_mpi.replies.formats import ReplyFormat
+from specfed_mpi.replies.values import xml_value
 
 _ID_DIGITS = 9  # Mistral's templates refuse an id of any other length.
 
@@ -72,7 +73,8 @@ class ReplyParser:
             is_thinking = opening or self._reply.is_thinking
             self._enter("reasoning" if is_thinking else "content", opening.end() if opening else 0)
         if marks and self._stage == "reasoning":
-            text, closing = self._take(regex.compile(rf"\n?{regex.escape(marks.close)}"), is_last)
+            close = regex.compile(rf"\n?(?:{regex.escape(marks.close)}|{marks.other_close})")
+            text, closing = self._take(close, is_last)
             pieces.append(Piece("reasoning", text))
             if closing:
                 self._enter("content", closing.end())
@@ -113,25 +115,15 @@ class ReplyParser:
             raise TypeError("A call needs a name, and an object of arguments.")
         calls = self._reply.calls
         if calls and calls.syntax and calls.syntax.arguments == "xml":
-            self._decode_json_values(name, arguments)
+            tool = next((tool for tool in self._reply.tools if tool["name"] == name), {})
+            schemas = (tool.get("parameters") or {}).get("properties", {})
+            arguments = {key: xml_value(text, schemas.get(key)) for key, text in arguments.items()}
         seed = f"{self._reply.call_seed} {self._sample} {number}"
         return {
             "id": hashlib.sha256(seed.encode()).hexdigest()[:_ID_DIGITS],
             "type": "function",
             "function": {"name": name, "arguments": arguments},
         }
-
-    def _decode_json_values(self, name: str, arguments: dict[str, Any]) -> None:
-        """transformers converts XML's text only where a property names its type directly."""
-        from specfed_mpi.replies.arguments import is_bare_in_xml
-
-        tool = next((tool for tool in self._reply.tools if tool["name"] == name), {})
-        for key, schema in (tool.get("parameters") or {}).get("properties", {}).items():
-            if isinstance(text := arguments.get(key), str) and not is_bare_in_xml(schema):
-                is_string = isinstance(schema, dict) and schema.get("type") == "string"
-                with suppress(ValueError):
-                    if isinstance(value := json.loads(text), str) or not is_string:
-                        arguments[key] = value
 
 
 def reply_columns(reply: ReplyFormat, sample: int, text: str, is_complete: bool) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, get_origin
 from pydantic import ValidationError
 
 from specfed_mpi.errors import InputError
+from specfed_mpi.grammars import GBNF_ROOT, LARK_START
 from specfed_mpi.settings import (
     CONSTRAINTS,
     PER_WORKER_SETTINGS,
@@ -29,7 +30,7 @@ _ALTERNATIVES = [
     (set(CONSTRAINTS), set(CONSTRAINTS)),
 ]
 # These settings name a file, unless their value is already what such a file holds.
-_CONTENT = {"json_schema": r"\A\s*\{", "grammar": r"(?m)^\s*start\s*:|::="}
+_CONTENT = {"json_schema": r"\A\s*\{", "grammar": f"(?m){LARK_START}|{GBNF_ROOT}"}
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 

@@ -65,6 +65,10 @@ _FIXED_WORDS = {
     "documents": ["none"],
     "tool_choice": TOOL_CHOICES,
 }
+_SCHEMA_KEYWORD = re.compile(
+    r"type|enum|const|\$.*|(all|any|one)Of|not|if|required|format|pattern|multipleOf|contains"
+    r"|(min|max|exclusiveM|depend)\w+|\w*([Pp]ropert(ies|yNames)|[Ii]tems)"
+)
 # transformers takes these arguments for itself, so they would never reach a template.
 _NOT_TEMPLATE_ARGUMENTS = {
     "add_generation_prompt", "chat_template", "continue_final_message", "conversation",
@@ -85,6 +89,13 @@ def _from_json(value: Any) -> Any:
 def _template_arguments(value: dict[str, Any]) -> dict[str, Any]:
     if taken := sorted(value.keys() & _NOT_TEMPLATE_ARGUMENTS):
         raise ValueError(f"{taken[0]} is not an argument of a chat template")
+    return value
+
+
+def _schema(value: dict[str, Any]) -> dict[str, Any]:
+    """JSON Schema ignores unknown keys, so an example of the output would constrain nothing."""
+    if value and not any(map(_SCHEMA_KEYWORD.fullmatch, value)):
+        raise ValueError(f"is no JSON schema: it has the key {next(iter(value))!r}, but no type")
     return value
 
 
@@ -261,7 +272,7 @@ class Settings(BaseModel):
         None, "sampling", "N", "record each token's log-probabilities, and the N likeliest tokens"
     )
     seed: Seed = option(0, "sampling", "N", "fixes every random draw")
-    json_schema: Annotated[dict[str, Any], Nested] | None = option(
+    json_schema: Annotated[dict[str, Any], Nested, AfterValidator(_schema)] | None = option(
         None, "sampling", "JSON|FILE", "the output is JSON that fits this schema; "
         """'{"type": "object"}' is any object""",
     )  # fmt: skip

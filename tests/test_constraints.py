@@ -65,6 +65,7 @@ DRAFTING = [
     {"costs": DEAR_DRAFT, "batch_size": 2},
 ]
 LIMIT = 60
+CHAIN = "".join(f"r{n}: r{n + 1}\n" for n in range(12000))  # This overflows llguidance's stack.
 
 
 def case_rows(cases):
@@ -295,7 +296,9 @@ def test_a_job_takes_files_and_rows_and_parses_only_whole_output(world, zoo, tmp
     assert "uniqueItems" in refused["error"] and "neither Lark nor GBNF" in no_file["error"]
     schema.write_text('{"type": "object"}')
     assert "--json-schema was" in world.refusal(**job, out=run.folder)
-    assert "multipleOf" not in world.refusal(**job | {"json_schema": {"not": {}}})
+    assert '"not"' in world.refusal(**job | {"json_schema": {"not": {}}})
+    wrapped = {"name": "n", "schema": SCHEMA}
+    assert "no JSON schema" in world.refusal(**job | {"json_schema": wrapped})
 
 
 @pytest.mark.parametrize(
@@ -307,7 +310,10 @@ def test_a_job_takes_files_and_rows_and_parses_only_whole_output(world, zoo, tmp
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"const": "a" * 2**18}}, "the limit is 262,144"),
         ({"regex": "(?=a)"}, "look-around"),
-        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "?start: missing"}, "missing"),
+        ({"grammar": "root ::= ("}, "GBNF is malformed"),
+        ({"grammar": f'start: r0\n{CHAIN}r12000: "a"'}, "nested too deeply"),
+        ({"json_schema": {"$ref": "#"}}, "allows no text"),
         ({"grammar": 'start: word "!"\nword[max_tokens=3]: /[a-z]+/'}, "max_tokens"),
     ],
 )

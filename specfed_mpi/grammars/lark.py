@@ -7,16 +7,25 @@ from typing import Any
 
 import numpy as np
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from specfed_mpi.errors import InputError
+from specfed_mpi.grammars import GBNF_ROOT, LARK_START
 from specfed_mpi.grammars.lexicon import Lexicon
+from specfed_mpi.grammars.trial import MOST_SECONDS, is_safe_to_compile, lark_from_gbnf
 
 MAX_GRAMMAR_BYTES = 2**18
 _LONGEST_REASON = 400
+_TOO_COSTLY = f"The constraint is nested too deeply, or takes over {MOST_SECONDS} s to compile."
 # JSON is spaced as Python's json.dumps does it. Keys and punctuation are then forced text.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _WHOLE_SCHEMA = {"lenient": False, "coerce_one_of": False}
+
+
+def _check_size(grammar: str) -> None:
+    if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
+        raise InputError(
+            f"The constraint takes {size:,} bytes, and the limit is {MAX_GRAMMAR_BYTES:,}."
+        )
 
 
 def literal(text: str) -> str:
@@ -66,10 +75,20 @@ class Lark:
 
     def grammar(self, source: str) -> str:
         """Takes a user's grammar in Lark or in llama.cpp's GBNF."""
+        _check_size(source)
+        if re.search(LARK_START, source, re.M):
+            return self._nest("lark_grammar", source)
+        if not re.search(GBNF_ROOT, source, re.M):
+            raise InputError(
+                "The grammar is neither Lark nor GBNF: no rule is named start or root."
+            )
         try:
-            return self._nest("lark_grammar", any_to_lark(source))
-        except Exception as error:  # The converter has no error class of its own.
-            raise InputError(f"The grammar is neither Lark nor GBNF: {error}") from None
+            converted = lark_from_gbnf(source)
+        except ValueError as error:
+            raise InputError(f"The GBNF is malformed: {short_reason(str(error))}") from None
+        if converted is None:
+            raise InputError(_TOO_COSTLY)
+        return self._nest("lark_grammar", converted)
 
     def finished(self, start: str) -> str:
         """Returns the plain text from which each rank compiles the grammar.
@@ -86,15 +105,16 @@ class Lark:
 def short_reason(error: str) -> str:
     """llguidance's errors go on to list our rules, which the user never wrote."""
     reason = re.split(r"\n *\d+ \||<non-verbose/>", error)[0]
+    if reason.startswith("NoExtensionBias"):
+        return "it allows no text."
     return " ".join(reason.split())[:_LONGEST_REASON]
 
 
 def check(lexicon: Lexicon, grammar: str) -> None:
     """Refuses a grammar that llguidance cannot enforce in full."""
-    if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
-        raise InputError(
-            f"The constraint takes {size:,} bytes, and the limit is {MAX_GRAMMAR_BYTES:,}."
-        )
+    _check_size(grammar)
+    if not is_safe_to_compile(grammar, int(lexicon.ids[-1]) + 1):
+        raise InputError(_TOO_COSTLY)
     matcher = lexicon.matcher(grammar)
     bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
     if matcher.consume_token(int(bits.argmax())):

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -65,7 +66,10 @@ def _decoded(data: bytes) -> tuple[dict[str, Any], _Envelope]:
 
 
 def _each_prompt(body: dict[str, Any], is_chat: bool) -> list[dict[str, Any]]:
-    """Gives a body for each prompt, since a request for completions may list several."""
+    """Gives a body for each prompt, since a request for completions may list several.
+
+    Only the first keeps the settings, so that a large schema is read once.
+    """
     key, other = ("messages", "prompt") if is_chat else ("prompt", "messages")
     if not (value := body.get(key)) or not isinstance(value, list if is_chat else list | str):
         wanted = "a list of messages" if is_chat else "a text, token ids, or a list of those"
@@ -74,7 +78,8 @@ def _each_prompt(body: dict[str, Any], is_chat: bool) -> list[dict[str, Any]]:
         raise ApiError(400, f"This endpoint takes {key}, and not {other}.", param=other)
     if is_chat or isinstance(value, str) or not all(isinstance(v, str | list) for v in value):
         return [body]
-    return [body | {"prompt": [one]} for one in value]
+    first, *others = ({"prompt": [one]} for one in value)
+    return [body | first, *others]
 
 
 class RequestReader:
@@ -111,6 +116,10 @@ class RequestReader:
         if (samples := len(bodies) * first.count_samples(self._settings)) > self._options.max_queue:
             message = f"The request asks for {samples} samples, and the limit is "
             raise ApiError(400, f"{message}{self._options.max_queue}.", param="n")
-        prompts = [first, *(self._prompt(other, url, heading["id"]) for other in bodies[1:])]
+        others = (self._prompt(other, url, heading["id"]) for other in bodies[1:])
+        prompts = [
+            first,
+            *(replace(p, settings=first.settings, request=first.request) for p in others),
+        ]
         wants_usage = bool(envelope.stream_options and envelope.stream_options.include_usage)
         return ApiRequest(heading, is_chat, prompts, samples, bool(envelope.stream), wants_usage)

@@ -66,6 +66,7 @@ def _serve_owner(link: MpiLink, stop: StopSignal, address: str, elders: list[int
 
 def main(address: str, owner: str) -> None:
     prepare_environment()
+    gc.set_threshold(100_000)  # A full collection walks all of torch, and stalls every call.
     stop = StopSignal()
     stop.install(signals=())
     link = MpiLink(_START_SECONDS, stop.wake)

@@ -1,5 +1,6 @@
 """`python -m specfed_mpi.serve`: OpenAI's API for an ensemble, under mpirun or on its own."""
 
+import gc
 import signal
 import sys
 from typing import Any
@@ -24,6 +25,7 @@ def main() -> None:
     if launched_ranks() > 1:
         from specfed_mpi.library.launched import server_link
 
+        gc.set_threshold(100_000)  # A full collection walks all of torch, and stalls every request.
         server_link()  # The workers stay in here.
     from specfed_mpi.serve.options import api_key, parse
 

@@ -308,6 +308,17 @@ def test_a_key_sources_and_a_folder_that_grows_over_restarts(world, tmp_path, mo
         assert "No space left" in str(served.error)
 
 
+@pytest.mark.parametrize(("timeout", "interrupts"), [(1, 1), (300, 2)])
+def test_a_request_that_outlasts_the_stop_gets_an_error(zoo, engines, timeout, interrupts):
+    with serving.in_process(workers=zoo.workers[:1], timeout=timeout, gamma=0) as served:
+        stream = served.chat("a", stream=True, **ENDLESS)
+        for _ in range(interrupts):
+            served.server.http.handle_exit(signal.SIGINT, None)
+        with pytest.raises(openai.APIError, match="was stopped"):
+            list(stream)
+    assert not served.error
+
+
 def test_a_signal_lets_requests_finish_and_a_dead_rank_ends_the_server(zoo, tmp_path):
     options = {"workers": zoo.workers[:1], "batch_size": 1, "gamma": 0}
     with (

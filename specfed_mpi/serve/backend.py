@@ -25,7 +25,13 @@ class Backend:
         self.metrics, self.has_failed = Metrics(), False
         self.metrics.open_samples.set_function(lambda: self._open_samples)
         self.on_failure: Callable[[], object] = lambda: None  # Any thread may call this.
+        self._listeners: set[Callable[[ApiError], None]] = set()  # Each open request has one.
         caller.on_end = self._fail
+
+    def give_up(self) -> None:
+        """Fails the open requests. A signal's handler may call this."""
+        for listen in list(self._listeners):
+            listen(ApiError(503, "The server was stopped before this request had finished."))
 
     def _fail(self) -> None:
         self.has_failed = True
@@ -40,7 +46,7 @@ class Backend:
             raise ApiError(429, "The server's queue is full. Try again later.", "queue_full")
         loop, inbox = asyncio.get_running_loop(), _Inbox()
 
-        def listen(event: Event | None) -> None:
+        def listen(event: Event | ApiError | None) -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(inbox.put_nowait, event)
 
@@ -50,11 +56,13 @@ class Backend:
 
         watcher = loop.create_task(watch())
         self._open_samples += request.samples
+        self._listeners.add(listen)
         try:
             with self._caller.calling(listen, "answer", request.prompts, request.streams):
                 yield self._steps(inbox, request.streams)
         finally:
             self._open_samples -= request.samples
+            self._listeners.remove(listen)
             watcher.cancel()
 
     async def _steps(self, inbox: _Inbox, streams: bool) -> Steps:

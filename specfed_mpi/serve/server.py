@@ -1,5 +1,7 @@
 """The server's life: it binds its port, loads the models, answers, and ends."""
 
+import asyncio
+import signal
 import socket
 from contextlib import closing
 from typing import Any
@@ -20,6 +22,27 @@ _BACKLOG = 2048
 # A client that sends on a connection just as the server closes it gets an error. So the server
 # keeps an idle connection for longer than clients do.
 _KEEP_ALIVE_SECONDS = 75
+_LAST_WORDS_SECONDS = 5  # A client gets this long to read that its request has been given up.
+
+
+class _Http(uvicorn.Server):
+    """Requests that cannot finish get an error, where uvicorn would cut them off."""
+
+    def __init__(self, config: uvicorn.Config, backend: Backend, patience_seconds: float) -> None:
+        config.timeout_graceful_shutdown = round(patience_seconds) + _LAST_WORDS_SECONDS
+        super().__init__(config)
+        self._backend, self._patience_seconds, self._has_given_up = backend, patience_seconds, False
+
+    def handle_exit(self, sig: int, frame: object) -> None:
+        """Only Ctrl-C counts twice, since a scheduler's one SIGTERM may arrive by two ways."""
+        if self.should_exit and sig == signal.SIGINT:
+            self.force_exit, self._has_given_up = self._has_given_up, True
+            self._backend.give_up()
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._patience_seconds, self._backend.give_up)
+        await super().shutdown(sockets)
 
 
 class Server:
@@ -45,10 +68,9 @@ class Server:
             proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=round(settings.timeout),
         )
         config.load()
-        self.http = uvicorn.Server(config)
+        self.http = _Http(config, self._backend, settings.timeout)
         self._backend.on_failure = lambda: setattr(self.http, "should_exit", True)
         self._socket.listen(_BACKLOG)
 

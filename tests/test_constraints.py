@@ -197,6 +197,15 @@ def test_choices_come_with_the_probabilities_that_they_are_drawn_with(zoo, bench
     bench.assert_empty()
 
 
+def test_choices_that_part_at_once_are_read_once(bench):
+    rows = []
+    for choices in ("ab", "abcdefghijklmnop"):
+        (sequence,) = bench.run([{"prompt": "Grüße", "one_of": list(choices)}])
+        assert sum(sequence.choice_probabilities.values()) == pytest.approx(1)
+        rows.append(bench.rows_run())
+    assert rows[1] <= rows[0]
+
+
 def test_an_abort_while_choices_are_scored_leaves_nothing(zoo):
     bench = Bench(zoo, batch_size=2)
     (request,) = bench.add([{"prompt": "a", "one_of": CHOICES}])

@@ -14,6 +14,7 @@ from specfed_mpi.errors import RequestFailed
 from specfed_mpi.protocols.base import ServerHalf
 from specfed_mpi.protocols.likelihoods import Inquiry, Likelihoods, first_width, inquiry_for
 from specfed_mpi.protocols.types import Answers, Guess, Need, Verdict
+from specfed_mpi.sequences.choices import ForkSequence
 from specfed_mpi.sequences.scoring import WindowSequence
 from specfed_mpi.sequences.sequence import Generation, Sequence
 from specfed_mpi.transport.messages import Topic
@@ -80,6 +81,9 @@ class Verifier:
         elif ask.inquiry:
             ask.inquiry.hear(by_position[0])
             self._advance(sequence, ask.position, ask.inquiry, pending)
+        elif isinstance(sequence, ForkSequence):
+            for position, inquiry in sequence.inquiries().items():
+                self._advance(sequence, position, inquiry, pending)
         elif isinstance(sequence, WindowSequence):
             self._score(sequence, by_position, pending)
         elif isinstance(sequence, Generation):

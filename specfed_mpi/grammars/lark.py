@@ -107,6 +107,7 @@ def short_reason(error: str) -> str:
     reason = re.split(r"\n *\d+ \||<non-verbose/>", error)[0]
     if reason.startswith("NoExtensionBias"):
         return "it allows no text."
+    reason = re.sub(r"Enable 'coerce_one_of'.*? anyOf", "Try anyOf", reason)
     return " ".join(reason.split())[:_LONGEST_REASON]
 
 

@@ -57,6 +57,7 @@ _XML_PARAMETER = (
     r"<parameter=(?P<key>[^>\n]+)>"
     r"(?:\n(?P<value>[\[{\"][^\n]*)\n|\n?(?P<value>.*?)\n?)</parameter>"  # JSON is on one line.
 )
+_XML_CLOSE = r"(?<=(?:</parameter>|<function=[^>\n]+>)\s*)</function>\s*</tool_call>"
 _JSON_HEAD = '{"name": "NAME", "arguments": '
 
 # The first format whose signs are found is the model's.
@@ -66,7 +67,7 @@ CALL_FORMATS = (
         _NAMED
         | {
             "open_pattern": _GAP + r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            "close_pattern": r"(?<=(?:</parameter>|<function=[^>\n]+>)\s*)</function>\s*</tool_call>",
+            "close_pattern": _XML_CLOSE,
             "content": "xml-inline",
             "content_args": {"tag_pattern": _XML_PARAMETER},
         },

@@ -21,15 +21,14 @@ RUN = [sys.executable, "-m", "specfed_mpi.run"]
 MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 SCRATCH = Path(tempfile.gettempdir(), "specfed-benchmarks")
 RELEASE = "74a8636"
-DOCUMENT_WORDS = 1700
 
 
-def documents(data: Path) -> Path:
-    """Runs of news lines, each of over 2,000 tokens."""
-    words, path = (data / "newstest2014.en").read_text().split(), SCRATCH / "documents.txt"
+def documents(data: Path, length: int) -> Path:
+    """Writes runs of news lines, each of `length` words."""
+    words, path = (data / "newstest2014.en").read_text().split(), SCRATCH / f"news-{length}.txt"
     SCRATCH.mkdir(exist_ok=True)
-    starts = range(0, len(words) - DOCUMENT_WORDS, DOCUMENT_WORDS)
-    path.write_text("\n".join(" ".join(words[at : at + DOCUMENT_WORDS]) for at in starts))
+    starts = range(0, len(words) - length, length)
+    path.write_text("\n".join(" ".join(words[at : at + length]) for at in starts))
     return path
 
 
@@ -44,10 +43,10 @@ def workload(data: Path, name: str, prompts: int) -> list[str]:
             "Problem: {prompt}\nProposed solution: {answer}\nExplain whether it is right.",
         ],
         "stories": [data / "newstest2014.en", "--template", "Begin a story inspired by: {prompt}"],
-        "summaries": [documents(data), "--template", "{prompt}\nSummarise this news."],
+        # These have about 700 and 2,000 tokens.
+        "articles": [documents(data, 520), "--template", "{prompt}\nSummarise this news."],
+        "summaries": [documents(data, 1550), "--template", "{prompt}\nSummarise this news."],
     }[name]
-    if name == "summaries":  # each takes as long as 30 of the others
-        prompts = -(-prompts // 8)
     return [
         "--prompts",
         *map(str, source),

@@ -30,6 +30,7 @@ def test_a_toy_model_stays_in_float32(zoo):
         ("llama", {}, "int16"),
         ("llama", {"is_audited": True}, "float32"),
         ("llama", {"dtype": "float32"}, "float32"),
+        ("gpt2", {}, "int16"),
         ("qwen3_moe", {}, "float32"),
     ],
 )

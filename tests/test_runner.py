@@ -6,10 +6,11 @@ import oracle
 import pytest
 import tiny
 import torch
-from runners import exercise, load
+from runners import exercise, load, loaded, runner_of
 
 from specfed_mpi.errors import InputError
-from specfed_mpi.models.cpu import tile
+from specfed_mpi.models import loading
+from specfed_mpi.models.cpu import invariance, tile, weights
 from specfed_mpi.models.cpu.pages import CpuPages
 from specfed_mpi.models.passes import routes
 from specfed_mpi.models.passes.attention import Layer
@@ -27,9 +28,7 @@ def test_logits_equal_uncached_transformers(family, dtype, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("int16", 0.02), ("bfloat16", 0.6), ("float16", 0.08)]
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.6), ("float16", 0.08)])
 def test_sixteen_bit_arithmetic_is_close(family, dtype, tolerance, tmp_path):
     name = tiny.save(tmp_path, tiny.build(family), dtype=torch.float16)
     runner = load(name, dtype=dtype)
@@ -103,16 +102,31 @@ def test_a_prefix_is_computed_once_and_its_blocks_come_back(zoo):
     assert runner.rows_computed == 3 + 512
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int16", "int8"])
-def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo, dtype):
-    together, alone = (load(zoo.draft, mode="packed", dtype=dtype) for _ in range(2))
-    tokens = list(range(50, 70))
+def assert_the_batch_changes_no_bit(model):
+    together, alone, tokens = runner_of(model), runner_of(model), list(range(50, 70))
     for runner in (together, alone):
         runner.cache.admit(0, list(range(3, 40)))
     together.cache.admit(1, [9] * 50)
     rows = together.logits([Feed(1, (), 1), Feed(0, tuple(tokens), 20)])[1:]
     steps = [alone.logits([Feed(0, tuple(tokens[:end]), 1)]) for end in range(1, 21)]
     assert torch.equal(rows, torch.cat(steps))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16", "int8"])
+def test_the_batch_changes_no_bit_of_a_llamas_logits(zoo, dtype):
+    assert_the_batch_changes_no_bit(loaded(zoo.draft, dtype=dtype)[0])
+
+
+@pytest.mark.parametrize("family", [*invariance.MODEL_TYPES, "llama-gelu"])
+def test_int16_is_close_and_ignores_the_batch(family, tmp_path, monkeypatch):
+    """An odd width leaves PyTorch's vector code some last elements in each row."""
+    name = tiny.save(tmp_path, tiny.build(family, intermediate_size=77))
+    model, footprint = loaded(name, dtype="int16")
+    assert invariance.can_ignore_the_batch(model._config) and not footprint.notes
+    exercise(runner_of(model), lambda tokens: oracle.logits(name, tokens), 0.02, rounds=2)
+    # Rounding to integers would hide most changes of a last bit, and float32 products show them.
+    monkeypatch.setattr(loading, "stand_in", lambda model, _: weights.stand_in(model, 0))
+    assert_the_batch_changes_no_bit(loaded(name, dtype="int16")[0])
 
 
 @pytest.mark.skipif(not tile.CAN_WIDEN_FLOAT16, reason="no float16 instructions")

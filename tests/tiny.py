@@ -77,6 +77,7 @@ FAMILIES = {
         {"ffn_dim": 40, "word_embed_proj_dim": 24, "init_std": 0.2, "num_key_value_heads": None},
     ),
     "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", _WINDOWS),
     "granite": (
         "granite",
         {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2},

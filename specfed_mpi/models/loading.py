@@ -18,9 +18,10 @@ from specfed_mpi.models.checkpoints.checkpoint import Storage, adapter_revision,
 from specfed_mpi.models.checkpoints.files import reading
 from specfed_mpi.models.checkpoints.hub_kernels import forbid_hub_kernels
 from specfed_mpi.models.checkpoints.weights import distinct_weights, read_model
+from specfed_mpi.models.cpu.invariance import can_ignore_the_batch, unfuse_activations
 from specfed_mpi.models.cpu.weights import WrongProduct, stand_in
 from specfed_mpi.models.device import INTEGER_BITS, choose_device, choose_mode, prepare_gpu
-from specfed_mpi.models.passes import llama, routes
+from specfed_mpi.models.passes import routes
 from specfed_mpi.models.passes.forward import CacheBytes, Transformer
 from specfed_mpi.models.passes.lora import Updates
 from specfed_mpi.models.passes.proof import Proof
@@ -99,15 +100,15 @@ class LocalModel:
         return self._footprint
 
     def _default_arithmetic(self) -> str:
-        """Chooses int16 where it is faster, and no bit of the logits depends on the batch.
-
-        Off the short route, PyTorch's last bits vary with the batch, and would tip its rounding.
-        """
+        """A CPU takes int16 where it is faster, and no bit of the logits depends on the batch."""
         if self._mode != "packed":
             return str(self._checkpoint.main_dtype).removeprefix("torch.")
-        count = sum(weight.numel() for weight in self._checkpoint.weights)
-        is_short = llama.fits(self._config) and not quantised.keeps_quantised_layers(self._config)
-        suits = is_short and count >= _FEWEST_WEIGHTS_FOR_INT16 and not self._spec.is_audited
+        suits = (
+            sum(weight.numel() for weight in self._checkpoint.weights) >= _FEWEST_WEIGHTS_FOR_INT16
+            and can_ignore_the_batch(self._config)
+            and not quantised.keeps_quantised_layers(self._config)
+            and not self._spec.is_audited
+        )
         return "int16" if suits else "float32"
 
     def _sizes(self, arithmetic: str, is_gpu: bool) -> tuple[int, int]:
@@ -183,6 +184,8 @@ class LocalModel:
         bits = 8 if quantise and mode == "packed" else INTEGER_BITS.get(arithmetic, 0)
         if mode == "packed" and not is_quantised:
             stand_in(model, bits)
+        if bits == 16:
+            unfuse_activations(model)
         for module in model.modules():
             if isinstance(module, GradientCheckpointingLayer):
                 module.register_forward_pre_hook(lambda *_: on_layer())

@@ -37,7 +37,7 @@ _SIGNS = torch.tensor(
 
 class Int8(IntegerFormat):
     INPUT_WORDS = 2 + _STEPS * _WORDS_PER_STEP
-    TILE_ROWS = TILE_ROWS
+    TILE_ROWS = TILE_ROWS if HAS_VNNI else LANES // 2  # Widened weights need registers too.
 
     @staticmethod
     def block_shape(width: int) -> tuple[int, int]:

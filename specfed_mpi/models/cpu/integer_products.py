@@ -17,7 +17,7 @@ from specfed_mpi.models.cpu.integers import IntegerFormat
 from specfed_mpi.models.cpu.vectors import LINE, PANEL, unpack
 
 FORMATS: dict[int, type[IntegerFormat]] = {8: Int8, 16: Int16}
-_LEAD = 1024  # Weights are prefetched at least this many words before their use.
+_LEAD = 4096  # Weights are prefetched at least this many words before their use.
 
 Floats, Words = NDArray[np.float32], NDArray[np.int32]
 

@@ -29,6 +29,18 @@ class BadLogits(RequestFailed):
     """A model gave NaN or infinite logits at some position."""
 
 
+class SiteLost(JobEnd):
+    """A site has stayed away, failed or been revoked. The engine can take further requests."""
+
+
+class Malformed(SiteLost):
+    """The other side of a site's link has sent something that no honest party would."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"it sent {fault}")
+        self.fault = fault
+
+
 class Abandoned(Exception):
     """Set-up work was dropped, because another rank has failed."""
 

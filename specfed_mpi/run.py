@@ -4,10 +4,39 @@ import gc
 import sys
 import time
 import traceback
+from typing import TYPE_CHECKING
 
 from specfed_mpi.errors import InputError, JobEnd, Stopped, printable
-from specfed_mpi.system.launch import launcher_rank, prepare_environment
+from specfed_mpi.system.launch import launched_ranks, launcher_rank, prepare_environment
 from specfed_mpi.system.signals import StopSignal
+
+if TYPE_CHECKING:
+    from specfed_mpi.settings import Settings
+
+
+def _show(error: JobEnd) -> None:
+    prefix = "" if isinstance(error, Stopped) else "error: "
+    print(printable(f"{prefix}{error}"), file=sys.stderr, flush=True)
+
+
+def _run_without_mpi(
+    settings: "Settings", refusal: InputError | None, stop: StopSignal, command: list[str]
+) -> int:
+    """A job of sites alone has one process."""
+    from specfed_mpi.job.job import run_job
+    from specfed_mpi.transport.local import LocalLink
+    from specfed_mpi.worker.host import WorkerHost
+
+    try:
+        if refusal:
+            raise refusal
+        run_job(settings, LocalLink(1, WorkerHost), stop, command)
+    except JobEnd as error:
+        _show(error)
+        return error.exit_code
+    stop.ignore()
+    gc.freeze()
+    return 0
 
 
 def main(arguments: list[str]) -> int:
@@ -32,6 +61,10 @@ def main(arguments: list[str]) -> int:
     except InputError as error:
         refusal = error  # only rank 0's verdict counts: a config file may exist on its host alone
 
+    command = ["-m", "specfed_mpi.run", *arguments]
+    if launched_ranks() == 1 and (refusal or len(settings.sites) == len(settings.workers)):
+        return _run_without_mpi(settings, refusal, stop, command)
+
     from specfed_mpi.transport.mpi import MpiLink
 
     try:
@@ -54,12 +87,11 @@ def main(arguments: list[str]) -> int:
         else:
             from specfed_mpi.job.job import run_job
 
-            run_job(settings, link, stop, ["-m", "specfed_mpi.run", *arguments])
+            run_job(settings, link, stop, command)
     except JobEnd as error:
         exit_code = error.exit_code
         if link.size > 1 or launcher_rank() == 0:
-            prefix = "" if isinstance(error, Stopped) else "error: "
-            print(printable(f"{prefix}{error}"), file=sys.stderr, flush=True)
+            _show(error)
     except Exception:
         link.abort(f"rank {link.rank} on {link.host} failed:\n{traceback.format_exc()}")
     link.close()

@@ -7,6 +7,7 @@ from specfed_mpi.drafting.guesser import Guesser
 from specfed_mpi.drafting.planner import RoundPlanner
 from specfed_mpi.drafting.scouting import Scouting
 from specfed_mpi.drafting.staging import STAGE_ROWS, StagePlanner
+from specfed_mpi.drafting.writing_on import passes_to_write
 from specfed_mpi.protocols.types import Guess
 from specfed_mpi.sequences.sequence import Generation, Plan, workers_of
 from specfed_mpi.sequences.tree import TreePosition
@@ -49,10 +50,16 @@ class Policy(ABC):
             groups += 1
         return Pacing(groups)
 
-    def learn_costs(self, timing: Timing) -> None:
+    def passes_to_write(self, sequences: list[Generation], pacing: Pacing) -> dict[int, int]:
+        """Says in how many passes each worker writes on. It is empty if none should."""
+        return {}
+
+    def learn_costs(self, timing: Timing, passes: dict[int, int]) -> None:
+        """`passes` has the count for each worker that may have made more than one."""
         forecast = self.forecast
         for worker, cost in enumerate(forecast.workers):
-            cost.observe(timing.rows[worker], timing.compute_seconds[worker])
+            count = passes.get(worker, 1)
+            cost.observe(timing.rows[worker] // count, timing.compute_seconds[worker] / count)
         computing = forecast.critical_path(timing.compute_seconds)
         # A trip also includes any time that it queued behind another round, or lay unread.
         has_queued = timing.trip_seconds > timing.gap_seconds < 1.2 * computing
@@ -126,6 +133,13 @@ class AdaptivePolicy(Policy):
             return pacing
         computing = forecast.critical_path([cost(rows) for cost in forecast.workers])
         return Pacing(stages=min(1 + int(forecast.link(rows) / computing), MOST_ROUNDS))
+
+    def passes_to_write(self, sequences: list[Generation], pacing: Pacing) -> dict[int, int]:
+        """On bytes, each answer already comes with the worker's next few symbols."""
+        is_distant = self.forecast.link(len(sequences)) > _DISTANT_SECONDS
+        if not (sequences and is_distant and self.guesser.symbols.per_token == 1):
+            return {}
+        return passes_to_write(self.forecast, sequences, pacing, bool(self.guesser.draft))
 
     def _plan(self, sequences: list[Generation], pacing: Pacing) -> Plan:
         if plan := self._scouting.go_on(sequences):

@@ -24,7 +24,7 @@ from specfed_mpi.settings import MOST_ROUNDS, Settings
 from specfed_mpi.system.machine import Machine, this_machine
 from specfed_mpi.system.resources import Footprint, share_out
 from specfed_mpi.system.threads import use_threads
-from specfed_mpi.transport.set_up import Assignment, ReaderConfig
+from specfed_mpi.transport.set_up import Assignment, RaceConfig, ReaderConfig
 from specfed_mpi.worker.host import WorkerHost
 from specfed_mpi.worker.responder import warm_up
 
@@ -42,12 +42,17 @@ class Deployment:
         self,
         settings: Settings,
         federation: Federation,
-        cards: list[str],
+        cards: dict[int, str],
         draft: "LocalModel | None",
     ) -> None:
         self.settings, self.federation, self._draft = settings, federation, draft
-        distinct = {text: Card.from_json(json.loads(text)) for text in set(cards)}
-        self.cards = {worker: distinct[text] for worker, text in enumerate(cards)}
+        distinct = {text: Card.from_json(json.loads(text)) for text in set(cards.values())}
+        by_worker = {worker: distinct[text] for worker, text in cards.items()}
+        if federation.roster:
+            from specfed_mpi.coordinator.joining import with_sites
+
+            by_worker = with_sites(federation.roster, by_worker)
+        self.cards = dict(sorted(by_worker.items()))
         self.cards |= {DRAFT: draft.card} if draft else {}
         self.unit = choose_unit(settings, self.cards)
         self.documents = WorkersDocuments(settings, federation)
@@ -71,11 +76,15 @@ class Deployment:
             self._footprints[0] = self._draft.fetch() if self._draft else None
 
         replies = federation.call(WorkerHost.fetch, meanwhile=fetch_draft, can_abandon=True)
-        footprints, revisions, machines = map(list, zip(*replies, strict=True))
-        self._footprints[1:], self.machines = footprints, [this_machine(), *machines]
+        self._footprints[1:] = [footprint for footprint, _, _ in replies]
+        self.machines = [this_machine(), *(machine for _, _, machine in replies)]
         self._share_out()
-        arithmetics = federation.by_worker([footprint.arithmetic for footprint in footprints])
-        workers = zip(settings.workers, federation.from_ranks(revisions), arithmetics, strict=True)
+        models = federation.from_ranks(
+            [[(one, footprint.arithmetic) for one in found] for footprint, found, _ in replies]
+        )
+        for worker, offer in federation.offers.items():
+            models[worker] = offer.model.revision, offer.model.arithmetic
+        workers = [(name, *models.get(w, (None, None))) for w, name in enumerate(settings.workers)]
         keys, draft = ("name", "revision", "arithmetic"), self._footprints[0]
         self._identity = {
             "draft": draft
@@ -102,13 +111,14 @@ class Deployment:
     def _share_out(self) -> None:
         # The draft's prompt can be longer than the workers', so two contexts are allowed.
         context = 2 * max(card.context for card in self.cards.values())
-        counts = [1, *map(len, self.federation.placement)]
+        counts = [1, *map(len, self.federation.ranks)]
         footprints = [  # Each worker on a rank has a cache of the same size.
             one and replace(one, token_bytes=one.token_bytes * n, state_bytes=one.state_bytes * n)
             for one, n in zip(self._footprints, counts, strict=True)
         ]
         sizes = context, self.unit.row_width, self.unit.is_python_heavy
-        self.resources = share_out(self.settings, self.machines, footprints, *sizes)
+        offers = self.federation.offers.values()
+        self.resources = share_out(self.settings, self.machines, footprints, *sizes, offers)
 
     def _load_weights(self) -> None:
         """Only a loaded model shows what its cache takes, so memory is shared out again."""
@@ -134,7 +144,7 @@ class Deployment:
 
     def _assignment(self, number: int) -> Assignment:
         """`number` counts the ranks from rank 1."""
-        placement = self.federation.placement
+        placement = self.federation.ranks
         workers, turns = placement[number], self.resources.turns
         sharers = {n + 1: placement[n] for n in next(group for group in turns if number in group)}
         reader = self.unit.reader_config(workers[0], self._cache_sizes(len(workers)))
@@ -150,13 +160,14 @@ class Deployment:
         return DraftModel(reader, self._draft.card, cost, self._protocol.guesses, threads)
 
     def _policy(self, draft: DraftModel | None) -> Policy:
-        placement, settings = self.federation.placement, self.settings
-        pairs = zip(self._footprints[1:], placement, strict=True)
+        federation, settings = self.federation, self.settings
+        pairs = zip(self._footprints[1:], federation.ranks, strict=True)
         shares = [(f.weight_bytes // len(workers), bool(f.gpu)) for f, workers in pairs if f]
-        costs = [Cost(*share) for share in self.federation.by_worker(shares)]
-        turns = [
-            [w for number in group for w in placement[number]] for group in self.resources.turns
-        ]
+        for offer in map(federation.offers.get, settings.sites):
+            shares.append((offer.weight_bytes, offer.is_gpu) if offer else (0, False))
+        costs = [Cost(*share) for share in federation.by_worker(shares)]
+        turns = [[w for n in group for w in federation.ranks[n]] for group in self.resources.turns]
+        turns += [[worker] for worker in settings.sites]
         forecast = Forecast(costs, turns)
         guesser = Guesser(draft, forecast.chances, self.unit.symbols)
         if settings.gamma == "auto":
@@ -175,17 +186,30 @@ class Deployment:
             resources.batch_size, batches, resources.blocks, longest, resources.prompt_piece
         )
 
+    def _start_sites(self) -> None:
+        if roster := self.federation.roster:
+            from specfed_mpi.coordinator.joining import start_sites
+
+            race = self._protocol.worker_config()
+            assert isinstance(race, RaceConfig)
+            start_sites(roster, self.unit, self._cache_sizes(1), race)
+
     def _start(self) -> Engine:
         federation, unit, drafts = self.federation, self.unit, list[DraftModel | None]()
 
         def start_server() -> None:
+            self._start_sites()
             unit.prepare()
             drafts.append(self._start_draft())
 
-        assignments = [(self._assignment(n),) for n in range(len(federation.placement))]
+        assignments = [(self._assignment(n),) for n in range(len(federation.ranks))]
         federation.call(WorkerHost.start, assignments, start_server)
+        if federation.roster:
+            federation.roster.await_readiness()
         policy = self._policy(drafts[0])
         names = list(map(self.settings.worker_name, range(federation.worker_count)))
         verifier = Verifier(self._protocol, unit.ids, names, policy.learn_guesses)
         workers = Workers(federation, unit.wire, self._protocol.unpack)
-        return Engine(self._capacity(), workers, policy, verifier, unit.generation)
+        roster = federation.roster if self.settings.min_workers else None
+        absent = roster.absent_workers if roster else None
+        return Engine(self._capacity(), workers, policy, verifier, unit.generation, absent)

@@ -1,5 +1,6 @@
 """The first step of a start: each rank finds its model and reads its configuration."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from specfed_mpi.engine.federation import Federation
@@ -17,16 +18,22 @@ def _wants_draft(settings: Settings) -> bool:
     return has_use and settings.draft != "none"
 
 
-def describe(settings: Settings, federation: Federation, specs: list[ModelSpec]) -> "Deployment":
-    """`specs` has the draft's and then each worker's.
+def describe(
+    settings: Settings,
+    federation: Federation,
+    specs: list[ModelSpec],
+    report: Callable[[str], None] = lambda line: None,
+) -> "Deployment":
+    """`specs` has the draft's and then each worker's. `report` is given news of the sites.
 
     torch is imported only here, so that bad input is refused at once.
     """
     link, drafts, (draft_spec, *worker_specs) = federation.link, list[Any](), specs
     link.heartbeat.set_timeout(settings.timeout)
+    federation.open_to_sites(settings, report)
     greeting = settings.timeout, f"rank 0 on {link.host} (the server)"
-    machines = federation.call(WorkerHost.greet, [greeting] * len(federation.placement))
-    for rank, (machine, workers) in enumerate(zip(machines, federation.placement, strict=True), 1):
+    machines = federation.call(WorkerHost.greet, [greeting] * len(federation.ranks))
+    for rank, (machine, workers) in enumerate(zip(machines, federation.ranks, strict=True), 1):
         models = ", ".join(dict.fromkeys(settings.workers[worker] for worker in workers))
         link.names[rank] = f"rank {rank} on {machine.host} ({models})"
 

@@ -4,14 +4,16 @@ It knows no files and prints nothing.
 """
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
 from specfed_mpi.drafting.costs import Load, Pacing
 from specfed_mpi.drafting.policy import Policy
+from specfed_mpi.drafting.writing_on import keep_rival_paths
 from specfed_mpi.engine import retrieval
+from specfed_mpi.engine.absence import Restart
 from specfed_mpi.engine.rounds import PendingRound, Pipeline, RoundReport
 from specfed_mpi.engine.scheduler import Capacity, Scheduler
 from specfed_mpi.engine.updates import Finished, NewText, Update
@@ -19,14 +21,22 @@ from specfed_mpi.engine.verifying import Verifier, ask_for_text
 from specfed_mpi.engine.workers import Replies, Workers
 from specfed_mpi.sequences.request import Request
 from specfed_mpi.sequences.scoring import ScoreRequest, WindowSequence, with_pieces
-from specfed_mpi.sequences.sequence import Generation, Plan, Sequence
+from specfed_mpi.sequences.sequence import Generation, Plan, Sequence, workers_of
+from specfed_mpi.sequences.tree import TreePosition
 from specfed_mpi.transport.messages import Likelihood
 
 
 @dataclass
 class _OpenRequest:
     request: Request | ScoreRequest
+    restart: Restart
     unfinished: int = 0  # This many of its sequences are still to end.
+
+
+def _may_quote_passages(sequence: Generation) -> bool:
+    """A guess from one of its workers could show another a passage that the answer never quotes."""
+    retrieval = sequence.request.retrieval
+    return bool(retrieval and retrieval.has_documents) and len(sequence.workers) > 1
 
 
 class Engine:
@@ -37,7 +47,10 @@ class Engine:
         policy: Policy,
         verifier: Verifier,
         new_generation: Callable[[Request, int], Generation],
+        absent_workers: Callable[[], set[int]] | None = None,
     ) -> None:
+        """With `absent_workers`, requests go on without the sites that it names."""
+        self._absent_workers, self._has_sites = absent_workers, workers.has_sites
         self.policy, self._workers, self._verifier = policy, workers, verifier
         self._new_generation, self._ids = new_generation, count()
         self._start_empty(capacity)
@@ -46,22 +59,28 @@ class Engine:
         self.scheduler, self.pipeline = Scheduler(capacity), Pipeline()
         self._open: dict[int, _OpenRequest] = {}
         self._searching: dict[int, bool] = {}  # By request id, whether its search has been sent.
+        self._restarting: dict[int, Restart] = {}  # These wait until no round in flight has them.
         self._draft_seconds = 0.0  # No round has reported these yet.
 
     def add(self, request: Request | ScoreRequest) -> int:
         """Queues a request, and returns the id that its updates will carry."""
-        request_id = next(self._ids)
-        self._open[request_id] = _OpenRequest(request)
+        self._begin(request_id := next(self._ids), Restart(request))
+        return request_id
+
+    def _begin(self, request_id: int, restart: Restart) -> None:
+        absent = self._absent_workers
+        request = restart.next_attempt(absent()) if absent else restart.original
+        self._open[request_id] = _OpenRequest(request, restart)
         for part in request.parts:
             part.id = request_id
         if not request.error and request.parts[0].retrieval:
             self._searching[request_id] = False
         else:
             self._queue(request_id)
-        return request_id
 
     def abort(self, request_id: int) -> None:
         """Ends a request with no further update. The others and the prefix caches are untouched."""
+        self._restarting.pop(request_id, None)
         if request_id in self._open:
             self._close(request_id)
             self._searching.pop(request_id, None)
@@ -75,25 +94,29 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._open or self.pipeline.rounds) and self.scheduler.is_idle
+        has_work = self._open or self._restarting or self.pipeline.rounds
+        return not has_work and self.scheduler.is_idle
 
     @property
     def wants_requests(self) -> bool:
         """Whether the queue is too short to fill the batch. A caller can read prompts that late."""
-        queued = self.scheduler.queued_requests + len(self._searching)
+        queued = self.scheduler.queued_requests + len(self._searching) + len(self._restarting)
         return queued <= self.scheduler.capacity.batch_size
 
     def step(self) -> list[Update]:
         """Starts the rounds that there is room for, and finishes the oldest exchange.
 
-        A request's failure is an update. An exception means that a rank has failed, and that every
-        request has been dropped.
+        A request's failure is an update. An exception means that a rank has failed or a site is
+        lost, and that every request has been dropped.
         """
         try:
             with self._workers.heartbeat.demanding():
                 self._start_rounds()
                 updates = self._finish_exchange() if self.pipeline.rounds else []
-                return [*updates, *self._retire()]
+                updates += self._retire()
+                for request_id in sorted(self._restarting.keys() - self.pipeline.request_ids):
+                    self._begin(request_id, self._restarting.pop(request_id))
+                return updates
         except BaseException:
             self.reset()
             raise
@@ -107,31 +130,61 @@ class Engine:
             began = time.perf_counter()
             writing = [s for s in ready if isinstance(s, Generation) and s.can_be_drafted]
             group = pipeline.next_group(writing, len(active), pacing)
-            plan = self.policy.plan(group, pacing) if group else Plan({}, [])
+            plan, passes = self._plan(group, pacing)
             self._draft_seconds += time.perf_counter() - began
-            if not self._send(group, plan, ready):
+            if not self._send(group, plan, passes, ready):
                 break
+
+    def _plan(self, group: list[Generation], pacing: Pacing) -> tuple[Plan, dict[int, int]]:
+        """Returns the drafts, and the number of passes in which each worker writes on."""
+        active, capacity = self.scheduler.active, self.scheduler.capacity
+        # While the batch fills, the passes that read the prompts take the others along for free.
+        is_filling = self.scheduler.has_waiting and len(active) < capacity.batch_size
+        is_steady = len(group) == len(active) and not is_filling
+        passes = self.policy.passes_to_write(group, pacing) if is_steady else {}
+        guarded = [s for s in group if self._has_sites and _may_quote_passages(s)]
+        drafted = [sequence for sequence in group if sequence not in guarded]
+        for sequence in drafted if passes else ():
+            keep_rival_paths(sequence)
+        positions, workers = self.policy.plan(drafted, pacing) if drafted else Plan({}, [])
+        if guarded:
+            positions |= {sequence: [TreePosition((), sequence.root)] for sequence in guarded}
+            workers = workers_of(group)
+        return Plan(positions, workers), passes
 
     def _finish_exchange(self) -> list[Update]:
         """Collects replies, verifies and commits. A round goes on while it has more to ask."""
         pending = self.pipeline.rounds.popleft()
         exchange, sequences = pending.exchange, pending.sequences
         replies = self._workers.collect(exchange)
+        if replies.lost:
+            self._stop_requests_of(replies.lost)
         if pending.is_first_exchange:
             pending.answered_at = time.perf_counter()
-            self.policy.learn_costs(exchange.timing)
+            self.policy.learn_costs(exchange.timing, replies.passes)
             self._hear_of_documents(pending, replies)
             for sequence in (s for s in sequences if isinstance(s, Generation)):
                 sequence.accepted_run = 0
                 self._verifier.commit_proven(sequence, pending)
         for ask, answers in zip(exchange.asks, replies.asks, strict=True):
-            self._verifier.hear(ask, answers, pending)
+            if ask.sequence.request.id in self._open:
+                self._verifier.hear(ask, answers, pending)
+        pending.unsent = deque(a for a in pending.unsent if a.sequence.request.id in self._open)
         updates: list[Update] = list(self._new_texts(sequences))
         if pending.unsent:
             self._ask_more(pending)
             return updates
         pending.report.verify_seconds = time.perf_counter() - pending.answered_at
         return [*updates, pending.report]
+
+    def _stop_requests_of(self, lost: set[int]) -> None:
+        """Aborts the requests that depend on these workers, to start them again without."""
+        for request_id, entry in list(self._open.items()):
+            parts = () if entry.request.error else entry.request.parts
+            if needed := {w for part in parts for w in lost if part.params.weights[w]}:
+                self.abort(request_id)
+                entry.restart.absent |= needed
+                self._restarting[request_id] = entry.restart
 
     def _load(self) -> Load:
         active, capacity = self.scheduler.active, self.scheduler.capacity
@@ -148,10 +201,14 @@ class Engine:
         self._workers.release(slots := self.scheduler.take_vacated())
         self.policy.release(slots)
 
-    def _send(self, group: list[Generation], plan: Plan, ready: list[Sequence]) -> bool:
+    def _send(
+        self, group: list[Generation], plan: Plan, passes: dict[int, int], ready: list[Sequence]
+    ) -> bool:
         """Starts a round with the drafts and any other work that is due. False if there is none."""
         workers, began, busy = self._workers, time.perf_counter(), self.pipeline.busy
         workers.add_drafts(plan)
+        for sequence in group if passes else ():
+            workers.add_writing(sequence, passes)
         others = [s for s in ready if s not in busy and self._add_other_work(s)]
         requests = [id_ for id_, is_sent in self._searching.items() if not is_sent]
         for request_id in requests:
@@ -240,6 +297,7 @@ class Engine:
                 and isinstance(sequence, Generation)
                 and (text := sequence.take_new_text())
             ):
+                self._open[request.id].restart.has_streamed = True
                 yield NewText(request.id, sequence.sample, text)
 
     def _retire(self) -> Iterator[Update]:
@@ -250,6 +308,7 @@ class Engine:
             if not (entry := self._open.get(request_id := sequence.request.id)):
                 continue
             entry.unfinished -= 1
+            entry.restart.finished_samples.add(sequence.sample)
             if is_last := not entry.unfinished:
                 self._close(request_id)
             if isinstance(sequence, Generation):

@@ -7,17 +7,19 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, TypeVar
 
 from msgspec import msgpack
 
+from specfed_mpi.drafting.writing_on import own_guess
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.rounds import Ask, Exchange
 from specfed_mpi.protocols.types import Answers, Guess
 from specfed_mpi.sequences.request import Request
-from specfed_mpi.sequences.sequence import Plan, Sequence
+from specfed_mpi.sequences.sequence import Generation, Plan, Sequence
 from specfed_mpi.sequences.tree import Node, TreePosition
-from specfed_mpi.transport.link import REPLY_HEADER, REQUEST_HEADER, Operation
+from specfed_mpi.transport.link import REPLY_HEADER
 from specfed_mpi.transport.messages import (
     Admission,
     Audience,
@@ -30,13 +32,14 @@ from specfed_mpi.transport.messages import (
     Task,
     Topic,
     WorkerReply,
-    trimmed,
+    Writing,
 )
 from specfed_mpi.transport.wire import Cover, Wire, decode_covers
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
 _REPLIES = msgpack.Decoder(list[WorkerReply])
+_NONE: Iterator[Any] = repeat(None)  # This stands for the answers of a site that has been lost.
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Replies:
     asks: list[list[dict[int, Any]]] = field(default_factory=list)  # By position, then by worker.
     weighings: list[dict[int, Likelihood | None]] = field(default_factory=list)
     searches: list[dict[int, Found]] = field(default_factory=list)
+    lost: set[int] = field(default_factory=set)  # These workers are sites that will not reply.
+    passes: dict[int, int] = field(default_factory=dict)  # Each writing worker made so many.
 
 
 def _grouped(pairs: Iterable[tuple[Key, int]]) -> dict[Key, list[int]]:
@@ -84,6 +89,17 @@ def _covered(nodes: list[Node], cover: Cover, worker: int) -> list[Node]:
     return nodes[: cover.answered] + way[1 : cover.known + 1]
 
 
+def _along(root: Node, path: tuple[int, ...], workers: int) -> list[Node]:
+    """Adds a worker's own path to the tree, as far as the answers have not ruled it out."""
+    nodes = [root]
+    for symbol in path:
+        is_settled = nodes[-1].answers_rated == workers or nodes[-1].forced is not None
+        if is_settled and symbol not in nodes[-1].children:
+            break
+        nodes.append(nodes[-1].child(own_guess(symbol)))
+    return nodes
+
+
 def _with_gaps(answers: list[Item], failed: list[int]) -> Iterator[Item | None]:
     """Puts None back where a worker left out an answer."""
     sent, gaps = iter(answers), set(failed)
@@ -99,12 +115,12 @@ class Workers:
         """`unpack` splits a worker's buffer into the protocol's answers for so many positions."""
         self._federation, self._wire, self._unpack = federation, wire, unpack
         self._count, self._last_arrival = federation.worker_count, 0.0
-        self.heartbeat = federation.link.heartbeat
+        self.heartbeat, self.has_sites = federation.link.heartbeat, bool(federation.roster)
         self._start_message()
 
     def _start_message(self) -> None:
         self._common, self._exchange, self._working = Message(), Exchange(), set[int]()
-        self._private: dict[int, Message] = defaultdict(Message)  # These are keyed by rank - 1.
+        self._private: dict[int, Message] = defaultdict(Message)  # These are keyed by host.
         self._admissions: dict[tuple[Any, ...], Admission] = {}
 
     def _audience(self, workers: Iterable[int]) -> Audience:
@@ -114,8 +130,8 @@ class Workers:
         """A prompt is broadcast only if every worker reads it."""
         if audience is None:
             return [self._common]
-        ranks = enumerate(self._federation.placement)
-        return [self._private[n] for n, workers in ranks if not set(audience).isdisjoint(workers)]
+        hosts = enumerate(self._federation.placement)
+        return [self._private[n] for n, workers in hosts if not set(audience).isdisjoint(workers)]
 
     def _admit(self, sequence: Sequence, workers: Iterable[int]) -> None:
         """Sends the prompt to those of the workers that do not have the sequence yet."""
@@ -147,15 +163,15 @@ class Workers:
         """Gives up on every round in flight, and has the workers empty their caches."""
         self._start_message()
         self._common.clears_caches = True
-        self._federation.link.forget()
+        self._federation.forget()
 
     def add_search(self, request: Request) -> None:
         assert request.retrieval
-        prompts = request.retrieval.prompts
+        prompts, is_weighed = request.retrieval.prompts, request.retrieval.must_weigh
         searches = (((prompt, request.tokens[w]), w) for w, prompt in prompts.items())
         for (prompt, tokens), workers in _grouped(searches).items():
             for message in self._messages_for(audience := self._audience(workers)):
-                message.searches.append(Search(audience, request.id, prompt, tokens))
+                message.searches.append(Search(audience, request.id, prompt, tokens, is_weighed))
         self._exchange.searches.append((request.id, list(prompts)))
 
     def add_prompt_piece(self, sequence: Sequence) -> None:
@@ -190,15 +206,27 @@ class Workers:
             for position in tree:
                 position.node.is_planned = True
 
-    def add_ask(self, ask: Ask) -> None:
-        sequence, message = ask.sequence, self._common
-        asked = [need.worker for need in ask.needs]
+    def _catch_up(self, sequence: Sequence, asked: list[int]) -> None:
+        """Sends the workers the prompt and the committed symbols that they lack."""
         self._admit(sequence, asked)
         unsent = ((tuple(sequence.take_unsent(sequence.workers[w])), w) for w in asked)
         for symbols, workers in _grouped(unsent).items():
             if symbols:
                 entry = Entry(self._audience(workers), sequence.slot, len(symbols), 0, symbols)
-                message.entries.append(entry)
+                self._common.entries.append(entry)
+
+    def add_writing(self, sequence: Generation, passes: dict[int, int]) -> None:
+        """`passes` is keyed by worker."""
+        self._catch_up(sequence, list(sequence.workers))
+        for count, workers in _grouped((passes[w], w) for w in sequence.workers).items():
+            where = self._audience(workers), sequence.slot
+            self._common.writings.append(Writing(*where, count, sequence.guess_room))
+        for worker in sequence.workers:
+            self._exchange.writings.setdefault(worker, []).append((sequence, sequence.root))
+
+    def add_ask(self, ask: Ask) -> None:
+        sequence, message = ask.sequence, self._common
+        self._catch_up(sequence, [need.worker for need in ask.needs])
         for wanted, workers in _grouped(((n.width, n.tokens), n.worker) for n in ask.needs).items():
             where = self._audience(workers), sequence.slot
             message.questions.append(Question(*where, ask.topic, ask.position, *wanted))
@@ -211,35 +239,36 @@ class Workers:
 
     def send(self, began: float) -> Exchange:
         """Broadcasts the message, which the caller began to put together at the time `began`."""
-        federation, exchange = self._federation, self._exchange
+        exchange = self._exchange
         self._common.working = self._audience(sorted(self._working))
-        common, private = msgpack.encode(trimmed(self._common)), [b""] * len(federation.placement)
-        for number, message in self._private.items():
-            private[number] = msgpack.encode(trimmed(message))
-        federation.link.broadcast(Operation.ROUND, common, private)
+        sizes = self._federation.send(self._common, self._private)
         self._start_message()
-        sizes = [REQUEST_HEADER.size + len(common) + len(part) for part in private]
         exchange.request_bytes = self._shared_out(sizes)
         exchange.timing.sent_at = time.perf_counter()
         exchange.timing.sending_seconds = exchange.timing.sent_at - began
         return exchange
 
-    def _shared_out(self, by_rank: list[int]) -> list[int]:
-        """Divides each rank's bytes among its workers."""
-        pairs = zip(by_rank, self._federation.placement, strict=True)
+    def _shared_out(self, by_host: list[int]) -> list[int]:
+        """Divides each host's bytes among its workers."""
+        pairs = zip(by_host, self._federation.placement, strict=True)
         return self._federation.by_worker([size // len(workers) for size, workers in pairs])
 
     def _gather(self, exchange: Exchange) -> dict[int, WorkerReply]:
+        """A site that has been lost has no entry."""
         timing, began = exchange.timing, time.perf_counter()
-        by_rank = self._federation.gather()
+        by_host = self._federation.gather()
         earlier, self._last_arrival = self._last_arrival, (now := time.perf_counter())
         timing.waiting_seconds, timing.trip_seconds = now - began, now - timing.sent_at
         timing.gap_seconds = now - earlier
         timing.compute_seconds, timing.rows = [0.0] * self._count, [0] * self._count
-        exchange.reply_bytes = self._shared_out([REPLY_HEADER.size + len(r.data) for r in by_rank])
+        sizes = [REPLY_HEADER.size + len(r.data) if r and r.data else 0 for r in by_host]
+        exchange.reply_bytes = self._shared_out(sizes)
         replies: dict[int, WorkerReply] = {}
-        for workers, reply in zip(self._federation.placement, by_rank, strict=True):
-            replies.update(zip(workers, _REPLIES.decode(reply.data), strict=True))
+        for workers, reply in zip(self._federation.placement, by_host, strict=True):
+            if not reply:
+                continue
+            decoded = _REPLIES.decode(reply.data) if reply.data else [WorkerReply()]
+            replies.update(zip(workers, decoded, strict=True))
             # The workers on a rank have one pass together, so those that replied share its cost.
             sharers = [worker for worker in workers if replies[worker] != WorkerReply()] or workers
             for worker in sharers:
@@ -249,7 +278,8 @@ class Workers:
 
     def _fill_trees(self, exchange: Exchange, replies: dict[int, WorkerReply]) -> None:
         for worker, chains in exchange.chains.items():
-            reply = replies[worker]
+            if not (reply := replies.get(worker)):
+                continue
             if reply.covers:
                 covers = zip(chains, decode_covers(reply.covers), strict=True)
                 chains = [_covered(nodes, cover, worker) for nodes, cover in covers]
@@ -264,6 +294,18 @@ class Workers:
                     node.answers.setdefault(worker, answer)
             exchange.timing.positions[worker] += len(nodes)
 
+    def _fill_written(self, exchange: Exchange, replies: dict[int, WorkerReply]) -> None:
+        for worker in exchange.writings.keys() & replies.keys():
+            pairs = zip(exchange.writings[worker], replies[worker].written, strict=True)
+            for (sequence, root), (start, data) in pairs:
+                answers = self._wire.decode_candidates(data)
+                exchange.timing.positions[worker] += len(answers)
+                path = (*start, *(next(iter(answer.scores)) for answer in answers))[:-1]
+                nodes = _along(root, path, len(sequence.workers))[len(start) :]
+                for node, answer in zip(nodes, answers, strict=False):
+                    node.asked |= 1 << worker
+                    node.answers.setdefault(worker, answer)
+
     def _answers(self, exchange: Exchange, replies: dict[int, WorkerReply]) -> list[list[Answers]]:
         answers: dict[int, Iterator[Any]] = {
             worker: _with_gaps(self._wire.decode_candidates(reply.answers), reply.failed_answers)
@@ -276,7 +318,8 @@ class Workers:
                 positions = len(ask.needs[0].tokens)
                 for worker in workers:
                     exchange.timing.positions[worker] += positions
-            by_ask.append([{w: next(answers[w]) for w in workers} for _ in range(positions)])
+            sent = {worker: answers.get(worker, _NONE) for worker in workers}
+            by_ask.append([{w: next(sent[w]) for w in workers} for _ in range(positions)])
         return by_ask
 
     def collect(self, exchange: Exchange) -> Replies:
@@ -284,17 +327,24 @@ class Workers:
         replies = self._gather(exchange)
         exchange.timing.positions = [0] * self._count
         self._fill_trees(exchange, replies)
+        self._fill_written(exchange, replies)
         has_more = {worker: iter(reply.has_more_pieces) for worker, reply in replies.items()}
         for sequence in exchange.prompt_pieces:
             for worker, state in sequence.workers.items():
-                state.is_reading_prompt = state.is_reading_prompt and next(has_more[worker])
+                if state.is_reading_prompt:
+                    state.is_reading_prompt = bool(next(has_more.get(worker, _NONE)))
         likelihoods = {worker: iter(reply.likelihoods) for worker, reply in replies.items()}
         found = {worker: dict(reply.found) for worker, reply in replies.items()}
         return Replies(
             self._answers(exchange, replies) if exchange.asks else [],
             [
-                {w: next(likelihoods[w]) for w in sequence.workers}
+                {w: next(likelihoods.get(w, _NONE)) for w in sequence.workers}
                 for sequence in exchange.weighings
             ],
-            [{w: found[w][id_] for w in workers} for id_, workers in exchange.searches],
+            [
+                {w: found[w][id_] for w in workers if w in found}
+                for id_, workers in exchange.searches
+            ],
+            set(range(self._count)) - replies.keys(),
+            {worker: reply.passes for worker, reply in replies.items() if reply.passes},
         )

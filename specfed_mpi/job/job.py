@@ -3,6 +3,7 @@
 import shlex
 import time
 from collections.abc import Callable
+from contextlib import closing
 from copy import copy
 from datetime import datetime
 from functools import cache
@@ -23,7 +24,12 @@ from specfed_mpi.job.recorder import recording
 from specfed_mpi.prompts.selection import Selection
 from specfed_mpi.records import folder as folders
 from specfed_mpi.records.generations import GenerationLog, read_generations
-from specfed_mpi.records.manifest import Manifest, model_difference, read_manifest
+from specfed_mpi.records.manifest import (
+    Manifest,
+    model_difference,
+    read_manifest,
+    with_absent_sites,
+)
 from specfed_mpi.records.schema import FORMAT_VERSION
 from specfed_mpi.settings import EXACT_SPEED_SETTINGS, SPEED_SETTINGS, Settings
 from specfed_mpi.system.signals import StopSignal
@@ -46,6 +52,7 @@ def describe_attempt(
     """Gives an entry for run.json's `attempts`. Loading started at the time `began`."""
     library = deployment.federation.link.library
     hosts = [machine.host for machine in deployment.machines]
+    hosts += [settings.workers[worker] for worker in settings.sites]
     versions = {"specfed_mpi": specfed_mpi.__version__, "mpi": library}
     return {
         "started": datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -53,7 +60,7 @@ def describe_attempt(
         "hosts": [hosts[0], *deployment.federation.by_worker(hosts[1:])],
         "threads": deployment.resources.threads,
         "turns": deployment.resources.turns,
-        "placement": deployment.federation.placement,
+        "placement": deployment.federation.ranks,
         "cold_cache": is_cold,
         "batch_size": deployment.resources.batch_size,
         "versions": versions | _library_versions(),
@@ -68,9 +75,10 @@ def run_job(settings: Settings, link: Link, stop: StopSignal, command: list[str]
     with stop.interruptible():
         selection = Selection(settings)
     out = Path(settings.out).expanduser() if settings.out else folders.new_folder()
-    job = Job(settings, selection, out, Console(), is_whole_job=True)
+    job = Job(settings, selection, out, console := Console(), is_whole_job=True)
     try:
-        run_alone(job.run(lambda: describe(settings, federation, specs)))
+        with closing(federation):
+            run_alone(job.run(lambda: describe(settings, federation, specs, console.tell)))
     except Stopped:
         raise Stopped(
             "Stopped by a signal. Finished generations are saved. "
@@ -165,6 +173,7 @@ class Job:
             **deployment.fetch(self._console.tell),
         }
         if earlier:
+            manifest = with_absent_sites(manifest, earlier)
             self._check_models(earlier, manifest, deployment)
             is_whole = len(log.earlier) == driver.total and folders.is_finished(folder)
             if is_whole and earlier["settings"]["limit"] == settings.limit:

@@ -46,6 +46,10 @@ def notes(
             yield f"transformers warns of the tokenizer of {card.name}: {warning}"
         if generates and model != DRAFT and (flags := _unused_sampling(card, settings)):
             yield f"The generation config of {card.name} asks for {flags}, which is not used."
+    if any(deployment.cards[w].tokenizer.chat_template for w in settings.sites):
+        if settings.chat == "auto" and any(not (p.is_raw or p.token_ids) for p in examples):
+            yield "Each site applies its private chat template, in place of the stand-in shown."
+        return
     templates = "".join(e.template for model, e in intake.encoders.items() if model != DRAFT)
     for prompt in examples:
         for name in prompt.conversation(settings).arguments:

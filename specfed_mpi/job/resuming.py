@@ -41,7 +41,11 @@ def model_specs(settings: Settings, precedent: Manifest | None = None) -> list[M
     specs = settings.model_specs()
     records = [precedent["draft"], *precedent["workers"]] if precedent else []
     for number, (spec, record) in enumerate(zip(specs, records, strict=False)):
-        if record and spec.name in (record["name"], record["name"].partition("@")[0]):
+        if (
+            record
+            and record["arithmetic"]
+            and spec.name in (record["name"], record["name"].partition("@")[0])
+        ):
             dtype = record["arithmetic"] if spec.dtype == "auto" else spec.dtype
             specs[number] = replace(spec, revision=record["revision"], dtype=dtype)
     return specs

@@ -61,7 +61,8 @@ def _serve_owner(link: MpiLink, stop: StopSignal, address: str, elders: list[int
     threading.Thread(target=_leave_with, args=(elders, leave), daemon=True).start()
     from specfed_mpi.library.session import Session
 
-    server.run(Session(link, stop, server.emit))
+    server.run(session := Session(link, stop, server.emit))
+    session.dismiss_sites()
 
 
 def main(address: str, owner: str) -> None:

@@ -69,12 +69,17 @@ class Session:
         specs = (settings := settings_from(given)).model_specs()
         self._federation = Federation(self._link, self._stop, specs[1:], command)
         self._console = QuietConsole(lambda text: self._emit("note", text), is_live)
-        self._deployment = describe(settings, self._federation, specs)
+        self._deployment = describe(settings, self._federation, specs, self._console.tell)
         self._deployment.fetch(self._console.tell)
         self._deployment.load()
 
+    def dismiss_sites(self) -> None:
+        if self._federation:
+            self._federation.close()
+
     def unload(self) -> None:
         vars(self).pop("_deployment", None)
+        self.dismiss_sites()
         if self._federation:
             self._federation.call(WorkerHost.unload, meanwhile=free_memory)
 

@@ -25,9 +25,10 @@ def _rank_count(given: dict[str, Any]) -> int:
     """All the ranks are on this machine, so workers that can share a model always do."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    _, *specs = settings_from(given).model_specs()
+    _, *every = (settings := settings_from(given)).model_specs()
+    specs = [spec for worker, spec in enumerate(every) if worker not in settings.sites]
     with disable_progress_bars():
-        return 1 + (len(sharing_groups(specs)) if len(specs) > 1 else 1)
+        return 1 + (len(sharing_groups(specs)) if len(specs) > 1 else len(specs))
 
 
 def _send(connection: Connection, outbox: SimpleQueue[Call | None]) -> None:

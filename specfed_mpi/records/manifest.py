@@ -63,10 +63,26 @@ def setting_difference(earlier: Manifest, new: dict[str, Any], ignore: set[str])
     return None
 
 
+def with_absent_sites(new: Manifest, old: Manifest) -> Manifest:
+    """Keeps the record of each site that took part in an earlier attempt, and is now absent."""
+    workers, documents = list(new["workers"]), _documents(new)
+    for number, record in enumerate(workers):
+        if record["revision"] is None:
+            workers[number], documents[number] = old["workers"][number], _documents(old)[number]
+    return new | {"workers": workers, "documents": documents if any(documents) else []}
+
+
+def _documents(manifest: Manifest) -> list[Any]:
+    return list(manifest["documents"]) or [None] * len(manifest["workers"])
+
+
 def model_difference(old: Manifest, new: Manifest) -> str | None:
     if old["unit"] != new["unit"]:
         return f"--unit was {old['unit']} and is now {new['unit']}"
-    models = [("worker", *pair) for pair in zip(old["workers"], new["workers"], strict=True)]
+    # A site that has been absent from either run has no revision there.
+    pairs = enumerate(zip(old["workers"], new["workers"], strict=True))
+    known = [w for w, pair in pairs if all(one["revision"] is not None for one in pair)]
+    models = [("worker", old["workers"][w], new["workers"][w]) for w in known]
     if old["settings"]["protocol"] != "exact" and old["draft"]:
         models.append(("draft", old["draft"], new["draft"]))
     for role, before, now in models:
@@ -79,7 +95,11 @@ def model_difference(old: Manifest, new: Manifest) -> str | None:
     for path in old["routers"].keys() & new["routers"].keys():
         if old["routers"][path] != new["routers"][path]:
             return f"the router {path} has changed"
-    pairs = zip(new["settings"]["documents"], old["documents"], new["documents"], strict=False)
-    if changed := [path for path, before, now in pairs if before != now]:
+    settings, before, now = new["settings"], _documents(old), _documents(new)
+    paths = settings["documents"] or ["none"] * len(now)
+    names = [
+        f"of {settings['workers'][w]}" if path == "none" else path for w, path in enumerate(paths)
+    ]
+    if changed := [names[worker] for worker in known if before[worker] != now[worker]]:
         return f"the documents {', '.join(changed)} have changed"
     return "the protocol's file has changed" if old["scheme"] != new["scheme"] else None

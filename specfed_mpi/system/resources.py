@@ -1,14 +1,17 @@
 """Shares cores and memory among the ranks. Machines and footprints are listed by rank."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.models.passes.cache import blocks_for
 from specfed_mpi.settings import LOSSY_PROTOCOLS, Settings
 from specfed_mpi.system.machine import Machine
+
+if TYPE_CHECKING:
+    from specfed_mpi.transport.sites.frames import Offer
 
 _WORKING_BYTES = 300 * 2**20  # Each model needs this much for activations and compiled kernels.
 _CACHE_SHARE = 0.7  # The caches get this share of the memory that the models leave free.
@@ -197,17 +200,22 @@ def share_out(
     context: int,
     vocabulary_size: int = 0,
     is_python_heavy: bool = False,
+    offers: "Collection[Offer]" = (),
 ) -> Resources:
+    """`offers` are those of the job's sites, which size themselves."""
     threads = [settings.threads or _threads(machine, machines) for machine in machines]
     turns = _turns(machines, footprints)
     are_toys = all(not f or f.weight_bytes < _TOY_BYTES for f in footprints)
     if are_toys and not settings.threads:
         # A toy model's pass is mostly Python on one core, so the workers need not take turns.
-        threads = [max(count // max(map(len, turns)), 1) for count in threads]
+        threads = [max(count // max(map(len, turns), default=1), 1) for count in threads]
         turns = [[worker] for group in turns for worker in group]
     elif is_python_heavy and not settings.threads:
         turns = [part for group in turns for part in _side_by_side(group, footprints, threads)]
     batch_size = _batch_size(settings, threads, any(f and f.gpu for f in footprints), are_toys)
+    if offers and not turns and settings.batch_size == "auto":
+        batch_size = max(offer.batch_size for offer in offers)
+    batch_size = min([batch_size, *(offer.batch_size for offer in offers)])
     # One sequence's float32 logits take this much in a round.
     sequence_bytes = (settings.longest_draft + 1) * 4 * vocabulary_size
     if settings.is_scoring:
@@ -232,20 +240,21 @@ def share_out(
         batch_size = min(batch_size, max(most_states // _LEAST_STATES, 1))
         held_states = min(most_states, batch_size * (settings.longest_draft + _LEAST_STATES))
         states = max(held_states - _FORCED_STATES * batch_size, 1)
-    affordable = min(
-        (room.size - held_states * room.state_bytes) // room.token_bytes
-        if room.token_bytes
-        else 2**40
-        for room in rooms
-    )
+    states = states or max((offer.states for offer in offers), default=0)
+    paged = [room for room in rooms if room.token_bytes]
+    sizes = ((room.size - held_states * room.state_bytes) // room.token_bytes for room in paged)
+    affordable = min(sizes, default=2**40)
     if (settings.cache_tokens or 0) > affordable / _CACHE_SHARE:
         raise InputError(
             f"--cache-tokens {settings.cache_tokens} does not fit in memory. "
             f"Use {affordable} or less."
         )
     blocks = min(
-        blocks_for(settings.cache_tokens or affordable), (batch_size + 1) * blocks_for(context)
+        blocks_for(settings.cache_tokens or affordable),
+        (batch_size + 1) * blocks_for(context),
+        *(offer.blocks for offer in offers),
     )
     spare = _spare_threads(machines, footprints, turns, threads)
-    piece = _GPU_PIECE if all(f and f.gpu for f in footprints[1:]) else _CPU_PIECE
+    on_gpus = all(f and f.gpu for f in footprints[1:]) and all(offer.is_gpu for offer in offers)
+    piece = _GPU_PIECE if on_gpus else _CPU_PIECE
     return Resources(turns, threads, max(blocks, 1), batch_size, states, spare, piece)

@@ -1,4 +1,7 @@
-"""A transport within one process, for tests. It carries the same bytes as MPI does."""
+"""A transport within one process. It carries the same bytes as MPI does.
+
+Tests run workers on it. A job of sites alone uses one of size 1, and so needs no MPI.
+"""
 
 import socket
 from collections import deque

@@ -36,6 +36,15 @@ class Entry(NamedTuple):
     symbols: tuple[int, ...]
 
 
+class Writing(NamedTuple):
+    """Asks a worker to go further along the path of its own best tokens."""
+
+    workers: Audience
+    slot: int
+    passes: int  # Each of at most this many passes takes it one token further.
+    room: int  # The path has at most this many tokens after the committed ones.
+
+
 class Topic(IntEnum):
     MORE_SCORES = 0  # The protocol could not decide a position from the first answers.
     LOGPROBS = 1
@@ -75,6 +84,7 @@ class Search(NamedTuple):
     request_id: int
     prompt: bytes  # This is a `SearchPrompt` as JSON, which can hold a template's arguments.
     tokens: tuple[int, ...]  # This is the prompt without a passage, as the server prepared it.
+    is_weighed: bool = True  # The worker will be asked for its likelihood of the question.
 
 
 class Message(Struct, array_like=True):
@@ -84,6 +94,7 @@ class Message(Struct, array_like=True):
     entries: list[Entry] = []
     released: list[int] = []  # These slots are free again.
     admitted: list[Admission] = []
+    writings: list[Writing] = []
     questions: list[Question] = []
     prompt_pieces: list[Task] = []  # The worker reads the next piece of each long prompt.
     weighings: list[Task] = []  # The worker gives its likelihood of each question.
@@ -108,12 +119,21 @@ class Likelihood(NamedTuple):
     without_passage: float
 
 
+class Written(NamedTuple):
+    """The answers that a worker has added along its own path. Each one's best token leads on."""
+
+    start: tuple[int, ...]  # These tokens lead from the committed ones to the first answer.
+    answers: bytes
+
+
 class WorkerReply(Struct, array_like=True):
     """One worker's reply. Each part follows the order of the request's records."""
 
     positions: bytes = b""  # These are the Top-K buffers for the entries' positions.
     covers: bytes = b""  # On bytes, these say which positions were answered.
     answers: bytes = b""  # These are the buffers for the questions.
+    written: list[Written] = []
+    passes: int = 0  # The model ran this many times, if the worker was asked to write on.
     # The model gave NaN for the positions and the answers with these numbers, which are left out.
     failed_positions: list[int] = []
     failed_answers: list[int] = []

@@ -5,12 +5,18 @@ from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING
 
 from specfed_mpi.errors import JobEnd
+from specfed_mpi.settings import Settings
 from specfed_mpi.transport.set_up import DocumentsConfig, DocumentsSummary, IndexingState
 
 if TYPE_CHECKING:
     from specfed_mpi.documents.corpus import Corpus
 
 _REPORT_SECONDS = 3.0
+
+
+def documents_config(settings: Settings, worker: int) -> DocumentsConfig | None:
+    options = settings.passage_template, settings.embedding_model, settings.encoding
+    return DocumentsConfig(path, *options) if (path := settings.documents_of(worker)) else None
 
 
 class Indexing:

@@ -15,12 +15,13 @@ from specfed_mpi.protocols.constrained import ConstrainedRace
 from specfed_mpi.protocols.noise import Stream, exponential
 from specfed_mpi.protocols.paper import Uplink
 from specfed_mpi.protocols.types import WHOLE, Draws, Need, NoiseKey, Sampling, SamplingParams
-from specfed_mpi.transport.messages import Audience, Message, Question, Topic, WorkerReply
+from specfed_mpi.transport.messages import Audience, Message, Question, Topic, WorkerReply, Writing
 from specfed_mpi.transport.set_up import Assignment, RaceConfig
 from specfed_mpi.transport.wire import Wire, encode_covers
 from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows, WorkerSequence, unless_nan
 from specfed_mpi.worker.retrieving import BuiltPrompt, Retriever
 from specfed_mpi.worker.weighing import weigh
+from specfed_mpi.worker.writing_on import Writer
 
 Item = TypeVar("Item")
 
@@ -71,6 +72,8 @@ class Responder:
             self._protocol = Uplink(config, len(reader.ids))
         self._first_answer = partial(self._protocol.answer, width=1)
         warm_up(self._first_answer, reader.ids_on_device)
+        read = partial(reader.answer, answering=self._first_answer, guessing=self._guessing)
+        self._writer = Writer(reader, read, self._wire, assignment.reader.end_tokens)
 
     def _hosted(self, audience: Audience) -> Iterable[int]:
         """The places in this rank's list of those workers that a record concerns."""
@@ -98,8 +101,8 @@ class Responder:
                 replies[place].found.append((search.request_id, found))
         self._admit(common)
         self._admit(private)
-        if paths := self._commit(common):
-            self._answer_paths(paths, replies)
+        if (paths := self._commit(common)) or common.writings:
+            self._answer_paths(paths, common.writings, replies)
         if common.questions:
             self._answer_questions(common.questions, replies)
         for slot in (slot for task in common.prompt_pieces for slot in self._slots(*task)):
@@ -114,10 +117,12 @@ class Responder:
     def _release(self, slot: int) -> None:
         self.reader.release(slot)
         self._built.pop(slot, None)
+        self._writer.release([slot])
 
     def _tidy(self, message: Message) -> None:
         """Drops what has ended. This comes first, since a slot may be used again at once."""
         if message.clears_caches:
+            self._writer.release(self.reader.sequences)
             self.reader.clear()
             self._built.clear()
         for retriever in self._retrievers:
@@ -160,8 +165,13 @@ class Responder:
                     paths.append(Path(slot, symbols[committed:], wanted))
         return paths
 
-    def _answer_paths(self, paths: list[Path], replies: list[WorkerReply]) -> None:
-        found = self.reader.answer(paths, self._first_answer, self._guessing)
+    def _answer_paths(
+        self, paths: list[Path], writings: list[Writing], replies: list[WorkerReply]
+    ) -> None:
+        by_slot = {slot: one for one in writings for slot in self._slots(one.workers, one.slot)}
+        found, written, passes = self._writer.answer(paths, by_slot)
+        for reply, own in zip(replies, self._by_worker(written.items()), strict=True):
+            reply.written, reply.passes = own, passes if own else 0
         by_worker = self._by_worker(zip((path.slot for path in paths), found, strict=True))
         for reply, parts in zip(replies, by_worker, strict=True):
             answers, reply.failed_positions = _without_gaps([a for p in parts for a in p.answers])

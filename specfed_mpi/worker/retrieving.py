@@ -79,10 +79,17 @@ class Retriever:
             self._encoder = prompt[1:], PromptEncoder(self._card, *prompt[1:])
         return self._encoder[1]
 
+    def _find(self, conversation: Conversation) -> "Passage | None":
+        return self._corpus.search(conversation.question) if self._corpus else None
+
     def search(self, search: Search) -> Found:
         prompt = json.decode(search.prompt, type=SearchPrompt)
         conversation, encoder = prompt.conversation, self._encoder_for(prompt)
-        passage = self._corpus.search(conversation.question) if self._corpus else None
+        if not (self._corpus or search.is_weighed):  # The conversation need have no question.
+            whole = MarkedPrompt(search.tokens, range(len(search.tokens), len(search.tokens)))
+            self.prompts[search.request_id] = BuiltPrompt(search.tokens, whole, whole)
+            return Found(len(search.tokens))
+        passage = self._find(conversation)
         try:
             full = bare = _marked(encoder, conversation, conversation.question)
             if passage:

@@ -1,0 +1,1 @@
+"""A worker at another institution. It dials the coordinator, and is in charge of itself."""

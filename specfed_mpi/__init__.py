@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from specfed_mpi.api import Ensemble, Results, Sample, Score
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["Ensemble", "Results", "Sample", "Score"]
 
 

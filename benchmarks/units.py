@@ -7,12 +7,13 @@ import random
 import sys
 import time
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from common import contest, new_out, run_ours, speed_of, summary_of, workload
+from common import contest, run_ours, speed_of, summary_of, workload
 from long_output import long_output
 from transformers import AutoModelForCausalLM
 from union_peer import UnionEnsemble, load_tokenizer
@@ -21,7 +22,7 @@ from specfed_mpi import Ensemble
 from specfed_mpi.records.metrics import read_table
 
 FAMILIES = ["gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M"]
-ONCE = SimpleNamespace(repeats=1, skip=[])
+ONCE, THRICE = (SimpleNamespace(repeats=repeats, skip=[]) for repeats in (1, 3))
 
 
 def lines(path, count):
@@ -110,25 +111,25 @@ def against_tokens(data):
 
 
 def families(data):
-    """Speeds here are bytes of text per second."""
-    prompts = [" ".join(line.split()[:8]) for line in lines(data / "newstest2014.en", 32)]
-    peers = {dtype: UnionEnsemble(FAMILIES, dtype) for dtype in ("float32", "bfloat16")}
+    """Speeds here are bytes of text per second. Each run has new prompts."""
+    prompts = [" ".join(line.split()[:8]) for line in lines(data / "newstest2014.en", 102)]
+    dtype = "bfloat16" if torch.cpu.get_capabilities().get("avx512_bf16") else "float32"
+    peer, own_prompts, peer_prompts = UnionEnsemble(FAMILIES, dtype), iter(prompts), iter(prompts)
 
-    def ours(texts, batch_size, dtype):
-        with Ensemble(workers=FAMILIES, batch_size=batch_size, dtype=dtype, chat="off") as ensemble:
-            began, out = time.perf_counter(), new_out() / "run"
-            written = ensemble.generate(texts, max_new_tokens=48, out=out)
-            speed = sum(len(one.text.encode()) for one in written) / (time.perf_counter() - began)
-        traffic(out)
-        return speed
+    def ours(count, size):
+        texts, began, written = list(islice(own_prompts, count)), time.perf_counter(), []
+        for start in range(0, count, size):
+            written += ensemble.generate(texts[start : start + size], max_new_tokens=48)
+        return sum(len(one.text.encode()) for one in written) / (time.perf_counter() - began)
 
-    for texts, size in [(prompts[:2], 1), (prompts, 32)]:
-        entrants = {f"ours in {dtype}": partial(ours, texts, size, dtype) for dtype in peers}
-        others = {
-            f"union loop in {dtype}": partial(peer.bytes_per_second, texts, 48, size)
-            for dtype, peer in peers.items()
-        }
-        contest(ONCE, f"Bytes a second, batch of {size}", entrants, others)
+    def theirs(count, size):
+        return peer.bytes_per_second(list(islice(peer_prompts, count)), 48, size)
+
+    with Ensemble(workers=FAMILIES, chat="off") as ensemble:
+        for count, size in [(2, 1), (32, 32)]:
+            entrant = {"ours": partial(ours, count, size)}
+            other = {f"union loop in {dtype}": partial(theirs, count, size)}
+            contest(THRICE, f"A batch of {size}", entrant, other, unit="bytes/s")
 
 
 if __name__ == "__main__":

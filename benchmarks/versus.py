@@ -12,7 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from common import LARGE, MEDIUM, settings_of, workload
+from common import LARGE, MEDIUM, SMALL, settings_of, workload
 from paired import Entrant
 from peers import ensemble_loop, load, read_prompts, timed
 
@@ -87,7 +87,7 @@ def main():
     with ExitStack() as stack:
         entrants = {}
         for dtype in options.ours:
-            settings = {"workers": options.workers, "dtype": dtype, "device": "cpu"}
+            settings = {"workers": options.workers, "draft": SMALL, "dtype": dtype, "device": "cpu"}
             entrant = stack.enter_context(closing(Entrant(settings)))
             entrants[f"ours:{dtype}"] = partial(ours, entrant)
         for name in options.peers:

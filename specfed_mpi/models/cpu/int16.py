@@ -20,9 +20,11 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from specfed_mpi.models.cpu.integers import HAS_VNNI, SHORT, SHORTS, IntegerFormat
-from specfed_mpi.models.cpu.vectors import FEATURES, FLOAT, INDEX, LANES, PANEL, WORD
+from specfed_mpi.models.cpu.vectors import FEATURES, FLOAT, INDEX, LANES, LINE, PANEL, WORD
 
-_LONGEST_BLOCK, _CHUNK, _HEADER = 256, 16, 2
+_LONGEST_BLOCK = 256
+_CHUNK = 16  # This many values are quantised at once, so a block's size is a multiple of it.
+_HEADER = 2  # A block starts with this many words: its scale and its offset.
 _NORM = 46300  # Rounding adds at most 8 to a norm, and 46,340² is under 2³¹.
 _TOP_WEIGHT, _TOP_INPUT = 12287, 20479  # A weight's level plus an input's must fit 16 bits.
 _LEAST_SCALE = 1e-22  # Under this, the squares in a norm could underflow.
@@ -41,6 +43,7 @@ def _takes_winograd(row: int) -> bool:
 class Int16(IntegerFormat):
     INPUT_WORDS = _HEADER + _LONGEST_BLOCK // 2
     TILE_ROWS = LANES // 2  # The sums take half of the vector registers.
+    LONE_TILE_ROWS = TILE_ROWS - 1
 
     @staticmethod
     def block_shape(width: int) -> tuple[int, int]:
@@ -49,7 +52,7 @@ class Int16(IntegerFormat):
         return size, _HEADER + size // 2
 
     @staticmethod
-    def unpack(words: torch.Tensor) -> torch.Tensor:
+    def dequantise(words: torch.Tensor) -> torch.Tensor:
         return words[..., _HEADER:].view(torch.int16) * words[..., :1].view(torch.float32)
 
     def _scale(self, chunks: Any, source: Any, top_level: int) -> Any:
@@ -105,23 +108,32 @@ class Int16(IntegerFormat):
             row_offset = self.splat(self.load(self.at(rows[row], 1), WORD))
             for count, offset in zip(counts[row], offsets, strict=True):
                 build.store(build.add(offset, row_offset), count)
-        for row in range(_HEADER):
-            self.fetch_ahead(INDEX(row))
-        with self.loop(build.udiv(size, INDEX(4))) as step:
-            first = build.add(build.mul(step, INDEX(2)), INDEX(_HEADER))
-            places = first, build.add(first, INDEX(1))
-            for place in places:
-                self.fetch_ahead(place)
-            next_inputs = self.at(rows[-1], step, 2 * len(rows), self.INPUT_WORDS)
-            self.prefetch(next_inputs, locality=3)
-            weights = [self.panel_row(panel, place, SHORTS) for place in places]
-            for row, inputs in enumerate(rows):
-                words = (self.splat(self.load(self.at(inputs, place), WORD)) for place in places)
-                x0, x1 = (build.bitcast(word, SHORTS) for word in words)
-                for count, w0, w1 in zip(counts[row], *weights, strict=True):
-                    total = build.load(count)
-                    if _takes_winograd(row):
-                        total = self.add_pairs(total, build.add(x0, w1), build.add(x1, w0))
-                    else:
-                        total = self.add_pairs(self.add_pairs(total, x0, w0), x1, w1)
-                    build.store(total, count)
+        self.fetch_ahead(INDEX(0), _HEADER)
+        # A full tile is bound by its number of instructions, so it loops and prefetches half as
+        # often. It is never a block's only tile, so it has at most half of a block to prefetch.
+        steps = 2 if len(rows) == self.TILE_ROWS else 1
+        words = 2 * steps
+        with self.loop(build.udiv(size, INDEX(2 * words))) as turn:
+            first = build.add(build.mul(turn, INDEX(words)), INDEX(_HEADER))
+            self.fetch_ahead(first, words, every=steps)
+            next_tile = self.at(rows[-1], turn, words * len(rows), self.INPUT_WORDS)
+            for start in range(0, words * len(rows), LINE):
+                self.prefetch(self.at(next_tile, start), locality=3)
+            for start in range(0, words, 2):
+                places = [build.add(first, INDEX(start + word)) for word in range(2)]
+                self._add_two_words(places, rows, panel, counts)
+
+    def _add_two_words(
+        self, places: list[Any], rows: list[Any], panel: Any, counts: list[list[Any]]
+    ) -> None:
+        build, weights = self.builder, [self.panel_row(panel, place, SHORTS) for place in places]
+        for row, inputs in enumerate(rows):
+            words = (self.splat(self.load(self.at(inputs, place), WORD)) for place in places)
+            x0, x1 = (build.bitcast(word, SHORTS) for word in words)
+            for count, w0, w1 in zip(counts[row], *weights, strict=True):
+                total = build.load(count)
+                if _takes_winograd(row):
+                    total = self.add_pairs(total, build.add(x0, w1), build.add(x1, w0))
+                else:
+                    total = self.add_pairs(self.add_pairs(total, x0, w0), x1, w1)
+                build.store(total, count)

@@ -37,14 +37,15 @@ _SIGNS = torch.tensor(
 
 class Int8(IntegerFormat):
     INPUT_WORDS = 2 + _STEPS * _WORDS_PER_STEP
-    TILE_ROWS = TILE_ROWS if HAS_VNNI else LANES // 2  # Widened weights need registers too.
+    # Weights that must be widened leave fewer registers for sums.
+    TILE_ROWS = LONE_TILE_ROWS = TILE_ROWS if HAS_VNNI else LANES // 2
 
     @staticmethod
     def block_shape(width: int) -> tuple[int, int]:
         return _BLOCK, 1 + _STEPS
 
     @staticmethod
-    def unpack(words: torch.Tensor) -> torch.Tensor:
+    def dequantise(words: torch.Tensor) -> torch.Tensor:
         levels = words[..., 1:].view(torch.uint8).float() - 128
         turned_back = torch.matmul(levels, _SIGNS)  # This is exact, in any order.
         return turned_back.mul(words[..., :1].view(torch.float32))

@@ -1,4 +1,8 @@
-"""The kernels that pack a matrix as integers and multiply by it, for either number of bits."""
+"""The kernels that pack a matrix as integers and multiply by it, for either number of bits.
+
+A panel is PANEL of the matrix's columns. A tile is a few rows of inputs, whose sums for one panel
+fit the vector registers.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -54,7 +58,7 @@ class IntegerKernels(NamedTuple):
 @cache
 def integer_kernels(bits: int) -> IntegerKernels:
     form = FORMATS[bits]
-    tile_rows, input_words = form.TILE_ROWS, form.INPUT_WORDS
+    tile_rows, lone_rows, input_words = form.TILE_ROWS, form.LONE_TILE_ROWS, form.INPUT_WORDS
     quantise_weights, quantise_inputs, clear_sums, multiply_tile, move_sums = (
         _intrinsic(form, method)
         for method in (
@@ -81,7 +85,8 @@ def integer_kernels(bits: int) -> IntegerKernels:
     @kernel(parallel=True, variant=bits)
     def multiply(inputs: Floats, panels: Words, out: Floats, accumulate: bool) -> None:
         (rows, width), (count, blocks, block_rows, _) = inputs.shape, panels.shape
-        size, block_words, tiles = width // blocks, block_rows * PANEL, -(-rows // tile_rows)
+        size, block_words = width // blocks, block_rows * PANEL
+        tiles = max(-(-rows // tile_rows), 1 + (rows > lone_rows))
         levels = np.empty((blocks, rows, input_words), np.int32)
         for number in parallel_range(rows):
             row = np.int64(number)

@@ -4,6 +4,7 @@ Weights and inputs are cut into blocks along a row. A block becomes a float32 sc
 which are called levels. Two blocks' levels are multiplied and summed exactly, in 32 bits.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import torch
@@ -30,7 +31,7 @@ SHORTS = ir.VectorType(SHORT, 2 * LANES)
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
 
 
-class IntegerFormat(Emitter):
+class IntegerFormat(Emitter, ABC):
     """Emits the code that quantises blocks and multiplies them.
 
     In a panel, a block is rows of PANEL words, and the first row holds the columns' scales.
@@ -39,26 +40,29 @@ class IntegerFormat(Emitter):
 
     INPUT_WORDS: ClassVar[int]
     TILE_ROWS: ClassVar[int]
+    LONE_TILE_ROWS: ClassVar[int]  # A product of more rows than this takes at least two tiles.
 
     @staticmethod
+    @abstractmethod
     def block_shape(width: int) -> tuple[int, int]:
         """Returns a block's number of weights, and the rows that it takes in a panel."""
-        raise NotImplementedError
 
     @staticmethod
-    def unpack(words: torch.Tensor) -> torch.Tensor:
+    @abstractmethod
+    def dequantise(words: torch.Tensor) -> torch.Tensor:
         """Turns columns of panels [columns, blocks, rows] into weights [columns, blocks, size]."""
-        raise NotImplementedError
 
+    @abstractmethod
     def quantise_weights(self, size: Any, source: Any, target: Any) -> None:
-        raise NotImplementedError
+        """Writes a block of `size` float32 weights as one column of a panel."""
 
+    @abstractmethod
     def quantise_inputs(self, size: Any, source: Any, target: Any) -> None:
-        raise NotImplementedError
+        """Writes a block of `size` float32 inputs as consecutive words."""
 
+    @abstractmethod
     def add_levels(self, size: Any, rows: list[Any], panel: Any, counts: list[list[Any]]) -> None:
         """Sets each row's counts to the products of its levels and the panel's."""
-        raise NotImplementedError
 
     def magnitudes(self, values: Any) -> Any:
         """Returns the bits of the values' magnitudes, which sort as the magnitudes do."""
@@ -95,10 +99,10 @@ class IntegerFormat(Emitter):
         halves = (self.pick(products, list(range(start, 2 * LANES, 2))) for start in (0, 1))
         return build.add(total, build.add(*halves))
 
-    def fetch_ahead(self, row: Any) -> None:
-        """Prefetches the later weights that are due when this row of the block is read."""
+    def fetch_ahead(self, row: Any, rows: int = 1, every: int = 1) -> None:
+        """Prefetches the later weights that are due when these rows of the block are read."""
         lines, (ahead, stride) = PANEL // LINE, self._ahead
-        for line in range(lines):
+        for line in range(0, rows * lines, every):
             number = self.builder.add(self.builder.mul(row, INDEX(lines)), INDEX(line))
             self.prefetch(self.at(ahead, number, stride))
 

@@ -24,7 +24,7 @@ _STORAGE = {
     torch.float16: tile.FLOAT16,
 }
 _PIECE_WORDS = 2**26
-_LEAD = 1024  # words by which a lone tile prefetches ahead of itself
+_LEAD = 1024  # A lone tile prefetches this many words ahead of itself.
 
 
 def aligned_empty(*shape: int, dtype: Any = np.float32) -> NDArray[Any]:
@@ -162,7 +162,7 @@ class PackedMatrix:
         """Unpacks rows of the weight, so that a tied embedding needs no copy of its own."""
         words = torch.from_numpy(np.ascontiguousarray(self.panels[ids // PANEL, ..., ids % PANEL]))
         if self._bits:
-            rows = FORMATS[self._bits].unpack(words).flatten(1)
+            rows = FORMATS[self._bits].dequantise(words).flatten(1)
         else:
             rows = words.view(self._dtype).float()
         return rows[:, : self.width].contiguous()

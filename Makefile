@@ -1,5 +1,5 @@
-# Needs only Python 3.11+ and make. ARGS passes flags: make run ARGS='--config jobs/small.toml'
-PYTHON ?= python3
+# Needs only Python 3.14 and make. ARGS passes flags: make run ARGS='--config jobs/small.toml'
+PYTHON ?= python$(shell cat .python-version)
 RANKS ?= 3
 BIN := .venv/bin
 
@@ -7,7 +7,7 @@ BIN := .venv/bin
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[mpich,dev]'
 	touch $@
 

@@ -4,12 +4,12 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.11
+  - python=3.14
   - mpich
   - mpi4py>=4.1
-  - h5py>=3.12
+  - h5py>=3.16
   - pip
   - pip:
       # conda-forge's transformers can lag behind the version that the runner needs.
-      - torch==2.13.0
+      - torch==2.16.0
       - .[report]

@@ -9,7 +9,7 @@ from specfed_mpi.library import arguments
 from specfed_mpi.library.calls import CLOSED, result_of
 from specfed_mpi.library.outputs import Outcome
 from specfed_mpi.library.ranks import Ranks, start_ranks
-from specfed_mpi.library.results import Kind, Results, Sample, Score
+from specfed_mpi.library.results import Results, Sample, Score
 from specfed_mpi.library.schemas import Models, with_instance
 
 __all__ = ["Ensemble", "Results", "Sample", "Score"]
@@ -84,7 +84,9 @@ class Ensemble:
         models, schemas = self._models | call.models, outcome.schemas
         return [with_instance(row, schemas.get(row["index"]), models) for row in outcome.rows]
 
-    def _results(self, kind: type[Kind], call: arguments.Call, counts_on: bool) -> Results[Kind]:
+    def _results[Kind: Sample](
+        self, kind: type[Kind], call: arguments.Call, counts_on: bool
+    ) -> Results[Kind]:
         outcome = result_of(self._call("run", call.rows, call.given, counts_on, False))
         rows = self._rows(call, outcome)
         if errors := [row["error"] for row in rows if "error" in row]:

@@ -7,14 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import xxhash
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import register_jitable
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 parallel_range: Callable[[int], range] = numba.prange
 
@@ -85,12 +83,12 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
         return suppress(OSError)
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """Lets kernels call a function, which stays plain Python for other callers."""
     return cast(Function, register_jitable(fastmath={"contract"})(function))
 
 
-def kernel(
+def kernel[Function: Callable[..., Any]](
     *, parallel: bool = False, reorder_sums: bool = False, variant: int | None = None
 ) -> Callable[[Function], Function]:
     """Returns a decorator that compiles a function when it is first called.

@@ -20,7 +20,7 @@ def _show(error: JobEnd) -> None:
 
 
 def _run_without_mpi(
-    settings: "Settings", refusal: InputError | None, stop: StopSignal, command: list[str]
+    settings: Settings, refusal: InputError | None, stop: StopSignal, command: list[str]
 ) -> int:
     """A job of sites alone has one process."""
     from specfed_mpi.job.job import run_job

@@ -80,7 +80,7 @@ def pretend_gpus(monkeypatch, visible=1, driver=13, capability=(9, 0), build="13
     [
         ({"driver": 12}, "+cu126"),
         ({"capability": (7, 0)}, "+cu126"),
-        ({"build": None}, "+cu130"),
+        ({"build": None}, "+cu132"),
         ({"driver": 11}, "525 or later"),
     ],
     ids=str,

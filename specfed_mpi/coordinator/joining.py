@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from specfed_mpi.engine.units import Unit
 
 
-def with_sites(roster: "Roster", of_ranks: dict[int, Card]) -> dict[int, Card]:
+def with_sites(roster: Roster, of_ranks: dict[int, Card]) -> dict[int, Card]:
     """Waits for the sites to join, and gives every worker's card.
 
     A site that has stayed away gets a copy of another worker's, which changes no vocabulary.
@@ -37,7 +37,7 @@ def with_sites(roster: "Roster", of_ranks: dict[int, Card]) -> dict[int, Card]:
     return cards
 
 
-def start_sites(roster: "Roster", unit: "Unit", sizes: ReaderConfig, race: RaceConfig) -> None:
+def start_sites(roster: Roster, unit: Unit, sizes: ReaderConfig, race: RaceConfig) -> None:
     ids, are_bytes = set(unit.ids.tolist()), unit.name == "byte"
     symbols = ReplyFormat(unit.wire, ids, unit.symbols.members, are_bytes, race.cap)
     for worker, offer in roster.offers.items():

@@ -6,7 +6,7 @@ A reply that passes can neither crash the engine nor keep it asking for ever. It
 import math
 import struct
 from collections.abc import Callable, Collection, Container, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import msgpack
@@ -20,7 +20,6 @@ from specfed_mpi.transport.sites.frames import decode, require
 from specfed_mpi.transport.sites.mirror import Mirror
 from specfed_mpi.transport.wire import Wire, decode_covers
 
-Item = TypeVar("Item")
 _REPLIES = msgpack.Decoder(tuple[WorkerReply])
 _ROUNDING = 1e-2  # On bytes, a bound is rounded up by nearly this share.
 _LARGEST_SCORE = 2.0**43  # A score is a probability over noise, which is at least 2^-42.
@@ -39,14 +38,14 @@ class ReplyFormat(NamedTuple):
     cap: int  # A first answer has at most this many entries.
 
 
-def _decoded(decoder: Callable[[bytes], list[Item]], data: bytes) -> list[Item]:
+def _decoded[Item](decoder: Callable[[bytes], list[Item]], data: bytes) -> list[Item]:
     try:
         return decoder(data)
-    except (struct.error, ValueError, MemoryError):
+    except struct.error, ValueError, MemoryError:
         raise Malformed("a buffer that is cut short") from None
 
 
-def _answered(asked: list[Item], failed: list[int]) -> list[Item]:
+def _answered[Item](asked: list[Item], failed: list[int]) -> list[Item]:
     """Leaves out what the model gave NaN for."""
     if not failed:
         return asked

@@ -1,7 +1,6 @@
 """Cuts a round's message down to what one site must know. It learns nothing of other workers."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 from specfed_mpi.transport.messages import (
     Admission,
@@ -13,8 +12,6 @@ from specfed_mpi.transport.messages import (
     Writing,
 )
 
-Record = TypeVar("Record", Admission, Entry, Question, Search, Task, Writing)
-
 
 class Selector:
     def __init__(self, worker: int) -> None:
@@ -22,7 +19,9 @@ class Selector:
         self._slots: dict[int, bool] = {}  # The site has these, and each is a product or not.
         self._requests = set[int]()  # The site has built prompts for these.
 
-    def _addressed(self, records: Iterable[Record]) -> list[Record]:
+    def _addressed[Record: (Admission, Entry, Question, Search, Task, Writing)](
+        self, records: Iterable[Record]
+    ) -> list[Record]:
         return [
             record if record.workers is None else record._replace(workers=None)
             for record in records

@@ -13,7 +13,7 @@ class Unusable(Exception):
         self.advice, self.place = advice, place
 
     @classmethod
-    def from_system(cls, error: OSError) -> "Unusable":
+    def from_system(cls, error: OSError) -> Unusable:
         return cls(f"Cannot be opened ({error.strerror}). Check its permissions, or its link.")
 
 

@@ -46,7 +46,7 @@ class PassageStore:
         return {name: span.digest for name, span in self._spans.items()}
 
     @classmethod
-    def load(cls, entry: Path) -> "PassageStore":
+    def load(cls, entry: Path) -> PassageStore:
         store = cls()
         with (entry / "passages.jsonl").open("rb") as file:
             store._lines = file.readlines()
@@ -60,7 +60,7 @@ class PassageStore:
 
     def updated(
         self, files: list[DocumentFile], encoding: str, faults: Faults, progress: ProgressLines
-    ) -> "PassageStore":
+    ) -> PassageStore:
         """Returns the passages of `files`. A file that cannot be used goes to `faults`."""
         store = PassageStore()
         lines = store._lines

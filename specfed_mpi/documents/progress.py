@@ -2,10 +2,8 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
 
 SECONDS_BETWEEN_LINES = 3.0
-Item = TypeVar("Item")
 
 
 class ProgressLines:
@@ -19,7 +17,7 @@ class ProgressLines:
             self._last_line_at = now
             self._on_progress(template.format(*(f"{count:,}" for count in counts)))
 
-    def over(self, items: Collection[Item], template: str) -> Iterator[Item]:
+    def over[Item](self, items: Collection[Item], template: str) -> Iterator[Item]:
         """Yields the items. The template takes the number done and the total."""
         for done, item in enumerate(items):
             self.report(template, done, len(items))

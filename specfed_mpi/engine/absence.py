@@ -4,18 +4,15 @@ A sample that loses a worker starts again, so that all of its text comes from th
 """
 
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from specfed_mpi.errors import InputError
 from specfed_mpi.sequences.request import Request
 from specfed_mpi.sequences.scoring import ScoreRequest
 from specfed_mpi.settings import normalised
 
-Value = TypeVar("Value")
-
 
 def _part_without(part: Request, absent: set[int]) -> Request:
-    def kept(by_model: dict[int, Value]) -> dict[int, Value]:
+    def kept[Value](by_model: dict[int, Value]) -> dict[int, Value]:
         return {model: value for model, value in by_model.items() if model not in absent}
 
     weights = part.params.weights

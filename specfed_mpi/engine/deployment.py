@@ -43,7 +43,7 @@ class Deployment:
         settings: Settings,
         federation: Federation,
         cards: dict[int, str],
-        draft: "LocalModel | None",
+        draft: LocalModel | None,
     ) -> None:
         self.settings, self.federation, self._draft = settings, federation, draft
         distinct = {text: Card.from_json(json.loads(text)) for text in set(cards.values())}

@@ -23,7 +23,7 @@ def describe(
     federation: Federation,
     specs: list[ModelSpec],
     report: Callable[[str], None] = lambda line: None,
-) -> "Deployment":
+) -> Deployment:
     """`specs` has the draft's and then each worker's. `report` is given news of the sites.
 
     torch is imported only here, so that bad input is refused at once.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from msgspec import msgpack
 
@@ -18,8 +18,6 @@ from specfed_mpi.transport.messages import Message, trimmed
 if TYPE_CHECKING:  # Only a job with sites needs gRPC.
     from specfed_mpi.coordinator.roster import Roster
     from specfed_mpi.transport.sites.frames import Offer
-
-Result = TypeVar("Result")
 
 
 class Federation:
@@ -63,7 +61,7 @@ class Federation:
             roster.close()
 
     @property
-    def offers(self) -> "dict[int, Offer]":
+    def offers(self) -> dict[int, Offer]:
         """Has an entry for each worker that is a site, unless the job began without it."""
         return self.roster.offers if self.roster else {}
 
@@ -71,18 +69,18 @@ class Federation:
     def worker_count(self) -> int:
         return sum(map(len, self.placement))
 
-    def for_ranks(self, by_worker: list[Result]) -> list[tuple[list[Result]]]:
+    def for_ranks[Result](self, by_worker: list[Result]) -> list[tuple[list[Result]]]:
         """Makes each rank's argument for `call`: the list of its workers' values."""
         return [([by_worker[worker] for worker in workers],) for workers in self.ranks]
 
-    def from_ranks(self, by_rank: list[list[Result]]) -> dict[int, Result]:
+    def from_ranks[Result](self, by_rank: list[list[Result]]) -> dict[int, Result]:
         """Keys by worker the values that each rank gave for its workers."""
         values: dict[int, Result] = {}
         for workers, found in zip(self.ranks, by_rank, strict=True):
             values.update(zip(workers, found, strict=True))
         return values
 
-    def by_worker(self, by_host: list[Result]) -> list[Result]:
+    def by_worker[Result](self, by_host: list[Result]) -> list[Result]:
         """Gives each worker the value of its host."""
         pairs = zip(by_host, self.placement, strict=True)
         values = {worker: value for value, workers in pairs for worker in workers}
@@ -126,7 +124,7 @@ class Federation:
                 raise ending(reply.status, f"{self.link.names[rank]}: {reply.data.decode()}")
         return replies
 
-    def call(
+    def call[Result](
         self,
         method: Callable[..., Result],
         arguments: Sequence[tuple[Any, ...]] | None = None,

@@ -54,7 +54,7 @@ class RoundReport:
     verify_seconds: float = 0.0
     second_asks: int = 0
 
-    def only(self, request_ids: set[int]) -> "RoundReport | None":
+    def only(self, request_ids: set[int]) -> RoundReport | None:
         """Counts the tokens of these requests alone. It is None if none of them took part."""
         tokens = Counter({id_: n for id_, n in self.tokens.items() if id_ in request_ids})
         return replace(self, tokens=tokens) if tokens else None

@@ -62,7 +62,7 @@ class Unit(ABC):
         """Adds to `sizes` how a worker is to read its model."""
 
     @abstractmethod
-    def draft_reader(self, draft: "LocalModel", sizes: ReaderConfig) -> Reader: ...
+    def draft_reader(self, draft: LocalModel, sizes: ReaderConfig) -> Reader: ...
 
     @abstractmethod
     def prepare(self) -> None:
@@ -127,7 +127,7 @@ class TokenUnit(Unit):
         sizes = replace(sizes, end_tokens=self.lexicon.ends)
         return replace(sizes, id_limit=self._id_limit, skipped_ids=skipped, absent_columns=absent)
 
-    def draft_reader(self, draft: "LocalModel", sizes: ReaderConfig) -> Reader:
+    def draft_reader(self, draft: LocalModel, sizes: ReaderConfig) -> Reader:
         view, translate = self._draft_view, self._translate
         return token_reader(draft, sizes, view, self.lexicon, self._misfits, translate)
 
@@ -171,7 +171,7 @@ class ByteUnit(Unit):
     def reader_config(self, worker: int, sizes: ReaderConfig) -> ReaderConfig:
         return replace(sizes, id_limit=SYMBOLS, alphabet=frozenset(self._members - {END}))
 
-    def draft_reader(self, draft: "LocalModel", sizes: ReaderConfig) -> Reader:
+    def draft_reader(self, draft: LocalModel, sizes: ReaderConfig) -> Reader:
         return reader_for(draft, self.reader_config(DRAFT, sizes))
 
     def prepare(self) -> None:

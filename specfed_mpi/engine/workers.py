@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import msgpack
 
@@ -36,8 +36,6 @@ from specfed_mpi.transport.messages import (
 )
 from specfed_mpi.transport.wire import Cover, Wire, decode_covers
 
-Key = TypeVar("Key")
-Item = TypeVar("Item")
 _REPLIES = msgpack.Decoder(list[WorkerReply])
 _NONE: Iterator[Any] = repeat(None)  # This stands for the answers of a site that has been lost.
 
@@ -56,7 +54,7 @@ class Replies:
     passes: dict[int, int] = field(default_factory=dict)  # Each writing worker made so many.
 
 
-def _grouped(pairs: Iterable[tuple[Key, int]]) -> dict[Key, list[int]]:
+def _grouped[Key](pairs: Iterable[tuple[Key, int]]) -> dict[Key, list[int]]:
     """Workers that are to be sent the same thing share one record."""
     groups = defaultdict(list)
     for key, worker in pairs:
@@ -100,7 +98,7 @@ def _along(root: Node, path: tuple[int, ...], workers: int) -> list[Node]:
     return nodes
 
 
-def _with_gaps(answers: list[Item], failed: list[int]) -> Iterator[Item | None]:
+def _with_gaps[Item](answers: list[Item], failed: list[int]) -> Iterator[Item | None]:
     """Puts None back where a worker left out an answer."""
     sent, gaps = iter(answers), set(failed)
     return (None if n in gaps else next(sent) for n in range(len(answers) + len(failed)))

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from specfed_mpi.grammars.lexicon import Lexicon
 from specfed_mpi.models.passes.cache import Tokens, common_length
 
-Result = TypeVar("Result")
 _TOKEN_IDS = re.compile(r"<\[[\d^*][\d,-]*\]>")  # Lark names tokens by id in this way.
 
 
@@ -29,7 +27,7 @@ class Guide:
             self._path = output[: same + self._matcher.try_consume_tokens(list(output[same:]))]
         return len(self._path) == len(output)
 
-    def _at(
+    def _at[Result](
         self, output: Sequence[int], ask: Callable[[], Result], if_forbidden: Result
     ) -> Result | None:
         """Returns None if llguidance fails. A failure on a guess must not outlast the guess."""

@@ -29,7 +29,7 @@ class _Symbols:
 
     bos_token_id = None
 
-    def __init__(self, lexicon: "Lexicon") -> None:
+    def __init__(self, lexicon: Lexicon) -> None:
         self.tokens, self.eos_token_id, self._lexicon = lexicon.spellings(), lexicon.end, lexicon
 
     def __call__(self, text: bytes) -> list[int]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.job.console import Console, Progress, show_first_prompt
@@ -28,14 +28,13 @@ if TYPE_CHECKING:  # These import torch, which waits until the input has been ch
     from specfed_mpi.sequences.request import Request
     from specfed_mpi.sequences.scoring import ScoreRequest
 
-Result = TypeVar("Result")
-Task = Generator["Engine", "list[Update]", Result]
+type Task[Result] = Generator[Engine, list[Update], Result]
 OnStep = Callable[[list[SampleRows], "RoundReport | None"], None]
 # A model is taken to be broken once it has given NaN on this many prompts, and no token at all.
 _PROMPTS_OF_A_BROKEN_MODEL = 16
 
 
-def run_alone(task: Task[Result]) -> Result:
+def run_alone[Result](task: Task[Result]) -> Result:
     """Runs a task that has the engine to itself."""
     with closing(task):
         try:
@@ -46,11 +45,11 @@ def run_alone(task: Task[Result]) -> Result:
             return cast(Result, end.value)
 
 
-def row_maker(settings: Settings, deployment: "Deployment") -> RowMaker:
+def row_maker(settings: Settings, deployment: Deployment) -> RowMaker:
     return RowMaker(deployment.unit.describe, len(settings.workers))
 
 
-def _held_positions(deployment: "Deployment") -> int | None:
+def _held_positions(deployment: Deployment) -> int | None:
     """Every rank can hold the logits of this many positions. On bytes it holds them all."""
     if deployment.unit.name != "token":
         return None
@@ -62,7 +61,7 @@ class Driver:
     def __init__(
         self,
         settings: Settings,
-        deployment: "Deployment",
+        deployment: Deployment,
         selection: Selection,
         console: Console,
         date: datetime,
@@ -108,7 +107,7 @@ class Driver:
             self._keep_alive()
             yield prompt
 
-    def _student_prompt(self, request: "ScoreRequest") -> list[int]:
+    def _student_prompt(self, request: ScoreRequest) -> list[int]:
         """Gives the first worker's tokens of the prompt, unless a site keeps them private."""
         first = request.windows[0].request
         for worker, tokens in sorted(first.tokens.items()):
@@ -119,7 +118,7 @@ class Driver:
 
     def _score_requests(
         self, prompts: Iterator[Prompt], done: set[tuple[int, int]]
-    ) -> "Iterator[ScoreRequest]":
+    ) -> Iterator[ScoreRequest]:
         held, top_k = _held_positions(self._deployment), self._settings.teacher_top_k or 0
         for request in self._intake.score_requests(prompts, done):
             if top_k and not request.error and not self._student_prompt(request):
@@ -176,7 +175,7 @@ class Driver:
 
     def _take(
         self,
-        updates: "list[Update]",
+        updates: list[Update],
         on_step: OnStep,
         on_text: Callable[[str], None] | None,
         progress: Progress,
@@ -200,7 +199,7 @@ class Driver:
         progress.advance(len(samples), tokens)
         self.refuse_broken_model(_PROMPTS_OF_A_BROKEN_MODEL)
 
-    def _sample(self, update: "Finished") -> SampleRows:
+    def _sample(self, update: Finished) -> SampleRows:
         from specfed_mpi.sequences.scoring import ScoreRequest
 
         result, rows = update.result, self._rows

@@ -47,7 +47,7 @@ def _library_versions() -> dict[str, str]:
 
 
 def describe_attempt(
-    settings: Settings, deployment: "Deployment", began: float, is_cold: bool
+    settings: Settings, deployment: Deployment, began: float, is_cold: bool
 ) -> dict[str, Any]:
     """Gives an entry for run.json's `attempts`. Loading started at the time `began`."""
     library = deployment.federation.link.library
@@ -104,7 +104,7 @@ class Job:
         self._out, self._folder, self._began = out, resuming.folder_of(settings, out), began
         self._imposed: dict[str, Any] = {}
 
-    def run(self, deploy: Callable[[], "Deployment"]) -> Task[None]:
+    def run(self, deploy: Callable[[], Deployment]) -> Task[None]:
         settings = self._settings
         if settings.shard:
             folders.check_shard_parent(self._out)
@@ -118,7 +118,7 @@ class Job:
                 for worker in range(len(settings.workers)):
                     yield from self._run_member(worker, deployment, date)
 
-    def _run_member(self, worker: int, deployment: "Deployment", date: str) -> Task[None]:
+    def _run_member(self, worker: int, deployment: Deployment, date: str) -> Task[None]:
         """Repeats the run with all the weight on one worker."""
         weights = [float(other == worker) for other in range(len(self._settings.workers))]
         member = copy(self)
@@ -140,7 +140,7 @@ class Job:
                 f"Restore that to resume it, or choose another --out.{details}"
             )
 
-    def _check_models(self, earlier: Manifest, now: Manifest, deployment: "Deployment") -> None:
+    def _check_models(self, earlier: Manifest, now: Manifest, deployment: Deployment) -> None:
         details, engine = "", deployment.engine
         if earlier["documents"] != now["documents"] and (not engine or engine.is_idle):
             details = deployment.documents.name_changes(earlier["documents"])
@@ -154,7 +154,7 @@ class Job:
         return folders.shared_date(self._out, today) if self._settings.shard else today
 
     def _run(
-        self, log: GenerationLog, deployment: "Deployment", earlier: Manifest | None, date: str
+        self, log: GenerationLog, deployment: Deployment, earlier: Manifest | None, date: str
     ) -> Task[None]:
         settings, selection, folder = self._settings, self._selection, self._folder
         say = self._console.say

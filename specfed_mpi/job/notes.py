@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
-def _unused_sampling(card: "Card", settings: Settings) -> str:
+def _unused_sampling(card: Card, settings: Settings) -> str:
     """Returns the flags that the model's generation config suggests and the user has not set."""
     return " ".join(
         f"{flag(name)} {value}"
@@ -28,7 +28,7 @@ def _unused_sampling(card: "Card", settings: Settings) -> str:
 
 
 def notes(
-    settings: Settings, deployment: "Deployment", intake: "Intake", examples: list[Prompt]
+    settings: Settings, deployment: Deployment, intake: Intake, examples: list[Prompt]
 ) -> Iterator[str]:
     yield from deployment.unit.notes
     generates = not settings.is_scoring

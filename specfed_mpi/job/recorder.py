@@ -30,7 +30,7 @@ class Recorder:
         self._critical_path = critical_path
         self._flush_seconds, self._round_began = 0.0, time.perf_counter()
 
-    def record(self, finished: list[SampleRows], report: "RoundReport | None") -> None:
+    def record(self, finished: list[SampleRows], report: RoundReport | None) -> None:
         began = time.perf_counter()
         if finished:
             # Generations go first, so that metrics never describe a sample that will be run again.
@@ -47,7 +47,7 @@ class Recorder:
 
 @contextmanager
 def recording(
-    folder: Path, manifest: Manifest, log: GenerationLog, engine: "Engine"
+    folder: Path, manifest: Manifest, log: GenerationLog, engine: Engine
 ) -> Iterator[Recorder]:
     """Opens a claimed folder's files for the last of the manifest's attempts."""
     with folders.writing(folder):

@@ -51,7 +51,7 @@ def model_specs(settings: Settings, precedent: Manifest | None = None) -> list[M
     return specs
 
 
-def input_difference(earlier: Manifest, settings: Settings, selection: "Selection") -> str | None:
+def input_difference(earlier: Manifest, settings: Settings, selection: Selection) -> str | None:
     """Says why these settings and prompts do not continue the earlier run, if they do not."""
     if "shards" in earlier:
         return "it was merged from shards, and this job has no --shard"

@@ -51,7 +51,7 @@ def _row(
     } | {name: value for name, value in more.items() if value is not None}
 
 
-def _provenance(request: "Request") -> Row:
+def _provenance(request: Request) -> Row:
     """Says which workers had a say in a sample, and which passages they read."""
     retrieval, weights = request.retrieval, request.params.weights
     if request.error or (retrieval and retrieval.must_weigh):
@@ -75,7 +75,7 @@ class RowMaker:
         self._describe, self._workers = describe, workers
 
     def _entries(
-        self, found: "list[tuple[int, Likelihoods]]", top: int, healed: str = ""
+        self, found: list[tuple[int, Likelihoods]], top: int, healed: str = ""
     ) -> list[Row]:
         """`healed` is the prompt's end that the first token spells again. Its entry omits that."""
 
@@ -93,8 +93,8 @@ class RowMaker:
     def _tables(
         self,
         row: Row,
-        request: "Request | None",
-        found: "list[tuple[int, Likelihoods]]",
+        request: Request | None,
+        found: list[tuple[int, Likelihoods]],
         began: float,
         first: float,
     ) -> Tables:
@@ -121,7 +121,7 @@ class RowMaker:
             ]
         return {"sequences": [key | totals], "logprobs": logprobs, "top_logprobs": top_logprobs}
 
-    def generated(self, sequence: "Generation") -> SampleRows:
+    def generated(self, sequence: Generation) -> SampleRows:
         request, prompt = sequence.request, sequence.request.prompt
         text, tokens, written = sequence.output()
         found = [(one.symbol, one.likelihoods) for one in written if one.likelihoods]
@@ -162,7 +162,7 @@ class RowMaker:
 
         return SampleRows(row, tables)
 
-    def scored(self, score_request: "ScoreRequest") -> SampleRows:
+    def scored(self, score_request: ScoreRequest) -> SampleRows:
         prompt = score_request.prompt
         if score_request.error:
             row = _row(prompt, score_request.sample, "", [], "error", error=score_request.error)
@@ -187,7 +187,7 @@ class RowMaker:
         )
 
 
-def round_row(report: "RoundReport", critical_path: Callable[[list[float]], float]) -> Row:
+def round_row(report: RoundReport, critical_path: Callable[[list[float]], float]) -> Row:
     """Returns a row of the `rounds` table, without the columns that only the recorder knows."""
     exchanges, timing = report.exchanges, report.exchanges[0].timing
     waiting = min(critical_path(timing.compute_seconds), timing.waiting_seconds)

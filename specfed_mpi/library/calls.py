@@ -118,7 +118,7 @@ class CallServer:
         """Sends an event of the call that is running."""
         self._send(Event(self._current, kind, value))
 
-    def run(self, session: "Session") -> None:
+    def run(self, session: Session) -> None:
         try:
             while True:
                 if self._engine and not self._engine.is_idle and self.inbox.empty():
@@ -132,8 +132,8 @@ class CallServer:
             while self._tasks:
                 self._tasks.popitem()[1].close()
 
-    def _begin(self, call: Call, session: "Session") -> None:
-        def task() -> "Task[Any]":
+    def _begin(self, call: Call, session: Session) -> None:
+        def task() -> Task[Any]:
             result = getattr(session, call.method)(*call.arguments)
             return (yield from result) if isinstance(result, Generator) else result
 
@@ -145,7 +145,7 @@ class CallServer:
             with suppress(JobEnd):  # Nobody waits for its outcome.
                 cancelled.close()
 
-    def _step(self, engine: "Engine") -> None:
+    def _step(self, engine: Engine) -> None:
         outcome: list[Update] | Exception
         try:
             outcome = engine.step()
@@ -157,7 +157,7 @@ class CallServer:
             first = next(iter(self._tasks))
             self._tasks[first] = self._tasks.pop(first)
 
-    def _resume(self, number: int, outcome: "list[Update] | Exception | None") -> None:
+    def _resume(self, number: int, outcome: list[Update] | Exception | None) -> None:
         task, self._current = self._tasks[number], number
         try:
             if isinstance(outcome, Exception):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -60,10 +60,7 @@ class Score(Sample):
         return super().from_row(row | {"teacher": arrays(row) if "teacher" in row else None})
 
 
-Kind = TypeVar("Kind", bound=Sample)
-
-
-class Results(list[Kind]):
+class Results[Kind: Sample](list[Kind]):
     """A call's results. As a table, each has the columns of the input row that it came from."""
 
     def __init__(

@@ -36,7 +36,7 @@ def _difference(earlier: Manifest, now: Manifest) -> str | None:
 
 
 class ServedFolder:
-    def __init__(self, settings: Settings, deployment: "Deployment") -> None:
+    def __init__(self, settings: Settings, deployment: Deployment) -> None:
         from specfed_mpi.router import read_router
 
         self._path = folder = Path(str(settings.out)).expanduser()
@@ -71,7 +71,7 @@ class ServedFolder:
         self.next_index = max((index + 1 for index, _ in log.earlier), default=0)
         self._failure: str | None = None
 
-    def record(self, samples: list[SampleRows], report: "RoundReport | None") -> None:
+    def record(self, samples: list[SampleRows], report: RoundReport | None) -> None:
         if not self._failure:  # Nothing may follow a line that was cut short.
             try:
                 self._recorder.record(samples, report)

@@ -60,7 +60,7 @@ class _Choices:
 
 
 class Service:
-    def __init__(self, settings: Settings, deployment: "Deployment", console: Console) -> None:
+    def __init__(self, settings: Settings, deployment: Deployment, console: Console) -> None:
         self._settings, self._deployment = settings, deployment
         self._engine, self._rows = deployment.load(), row_maker(settings, deployment)
         self._intakes: dict[date, Intake] = {}
@@ -73,7 +73,7 @@ class Service:
         # A prompt's index is part of its noise, so requests without a seed draw afresh.
         self._indices = count(self._folder.next_index if self._folder else 0)
 
-    def _intake(self) -> "Intake":
+    def _intake(self) -> Intake:
         """Chat templates see the date, so each day has a new intake."""
         from specfed_mpi.intake.base import RunSettings
 
@@ -82,7 +82,7 @@ class Service:
             self._intakes = {now.date(): intake}
         return self._intakes[now.date()]
 
-    def _requests(self, prompts: list[Prompt]) -> "list[Request]":
+    def _requests(self, prompts: list[Prompt]) -> list[Request]:
         numbered = [replace(prompt, index=next(self._indices)) for prompt in prompts]
         with self._deployment.federation.link.heartbeat.demanding():
             requests = list(self._intake().requests(numbered))
@@ -117,7 +117,7 @@ class Service:
                 del self._open[request_id]
                 self._engine.abort(request_id)
 
-    def _hand_out(self, updates: "list[Update]") -> None:
+    def _hand_out(self, updates: list[Update]) -> None:
         """Gives each answer its part of a step, and records the step with one write to the disk."""
         from specfed_mpi.engine.rounds import RoundReport
         from specfed_mpi.engine.updates import NewText

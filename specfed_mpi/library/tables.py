@@ -73,7 +73,7 @@ def _arrow(values: list[Any]) -> Any:
         if any(isinstance(value, np.ndarray) and value.ndim == 2 for value in values):
             return arrow_column(values)
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         return pa.array(_as_json(values))
 
 

@@ -12,7 +12,7 @@ from specfed_mpi.models.spec import ModelSpec
 _LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 INTEGER_BITS = {"int16": 16, "int8": 8}  # Only a CPU has these kinds of arithmetic.
 # These are PyTorch's builds for each major version of CUDA. The older one also runs on older GPUs.
-_BUILDS = {12: "cu126", 13: "cu130"}
+_BUILDS = {12: "cu126", 13: "cu132"}
 
 
 def _driver_version() -> int:

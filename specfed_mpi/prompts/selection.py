@@ -106,7 +106,7 @@ def input_rows(settings: Settings) -> Iterator[Any]:
     return (row.value for row in _Source(settings, None).all_rows() if row.value is not None)
 
 
-def _shuffled(count: int, seed: int) -> "np.ndarray[tuple[int], np.dtype[np.intp]]":
+def _shuffled(count: int, seed: int) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
     """The order comes from a hash, so that it never depends on a library's version."""
     keys = hashlib.shake_128(str(seed).encode()).digest(8 * count)
     return np.argsort(np.frombuffer(keys, "<u8"), kind="stable")

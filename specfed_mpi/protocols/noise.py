@@ -35,7 +35,7 @@ def keys_of(noise_keys: list[NoiseKey], stream: Stream) -> NDArray[np.int64]:
 
 
 @helper
-def hash_ids(ids: "Any", key: "Any") -> "Any":  # Triton would compile unquoted annotations.
+def hash_ids(ids: "Any", key: "Any") -> "Any":  # noqa: UP037  # Triton compiles unquoted ones.
     """Returns 40 bits of SplitMix64's finaliser, alike for int64 in numba, torch and Triton.
 
     The constants are written as signed numbers, and masks make the signed shifts logical.

@@ -60,15 +60,15 @@ class Draws(NamedTuple):
     """Holds one model's logits at several positions that are all sampled in the same way."""
 
     sampling: Sampling
-    logits: "torch.Tensor"  # The shape is [positions, V], and penalties are already applied.
+    logits: torch.Tensor  # The shape is [positions, V], and penalties are already applied.
     places: list[NoiseKey]  # Each position has one noise key.
-    ids: "torch.Tensor"  # These [V] token ids name the columns of the logits.
+    ids: torch.Tensor  # These [V] token ids name the columns of the logits.
     weights: tuple[float, ...] = (1.0,)
     worker: int = 0  # This worker's model gave the logits.
     named: list[tuple[int, ...]] | None = None  # The server asks for these tokens, by position.
     # Under a grammar the logits are masked. In a mean, this [positions, 1] is then the logarithm of
     # the probability that the allowed tokens had.
-    log_shares: "torch.Tensor | None" = None
+    log_shares: torch.Tensor | None = None
 
 
 class Candidates(NamedTuple):
@@ -79,7 +79,7 @@ class Candidates(NamedTuple):
     # This holds all [V] scores, if the server asked for them.
     whole: NDArray[np.float32] | None = None
 
-    def joined(self, later: "Candidates") -> "Candidates":
+    def joined(self, later: Candidates) -> Candidates:
         return Candidates(self.scores | later.scores, min(self.bound, later.bound), later.whole)
 
 
@@ -104,7 +104,7 @@ class Guess:
     token: int
     source: str
     evidence: Evidence
-    distribution: "torch.Tensor | None" = None  # The paper's protocols keep the draft's q [V].
+    distribution: torch.Tensor | None = None  # The paper's protocols keep the draft's q [V].
     score: float = 0.0  # This is the token's score under `exact`, where it is known.
 
 

@@ -72,7 +72,7 @@ def _refuse_foreign(folder: Path, may_hold_shards: bool) -> None:
 def _try_lock(file: IO[bytes], kind: int) -> bool:
     try:
         fcntl.lockf(file, kind | fcntl.LOCK_NB)  # On GPFS, flock would span one node only.
-    except (BlockingIOError, PermissionError):  # POSIX allows either for a lock that is taken.
+    except BlockingIOError, PermissionError:  # POSIX allows either for a lock that is taken.
         return False
     return True
 

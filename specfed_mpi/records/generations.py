@@ -31,7 +31,7 @@ def _scan(folder: Path) -> Iterator[tuple[int, int, dict[str, Any]]]:
             try:
                 row = json.loads(line)
                 row["index"], row["sample"], row["text"]
-            except (ValueError, KeyError, TypeError):
+            except ValueError, KeyError, TypeError:
                 raise InputError(
                     f"{path}, line {number} is damaged. Delete that line to generate it again."
                 ) from None

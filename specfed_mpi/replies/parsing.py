@@ -101,7 +101,7 @@ class ReplyParser:
             groups = found if isinstance(found, list) else [found]
             calls = [one for group in groups for one in (group if type(group) is list else [group])]
             self.tool_calls = storable([self._call(*pair) for pair in enumerate(calls)])
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except ValueError, KeyError, TypeError, AttributeError, RecursionError:
             return text
         return str(message.get("content", "")).rstrip()
 

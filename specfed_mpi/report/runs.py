@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,13 +20,12 @@ from specfed_mpi.records.manifest import Manifest, checked, read_manifest
 from specfed_mpi.records.schema import TABLES
 from specfed_mpi.report import reasoning
 
-Result = TypeVar("Result")
 Row = dict[str, Any]  # of generations.jsonl
 _LABEL_LENGTH = 40
 _GENERATION_COLUMNS = ["index", "sample", "prompt", "text", "token_ids", "finish_reason"]
 
 
-def _settled(read: Callable[[], Result]) -> Result:
+def _settled[Result](read: Callable[[], Result]) -> Result:
     """Tries twice, because a job that finishes removes the parts that are being read."""
     try:
         return read()
@@ -64,7 +63,7 @@ class Run:
             return read_generations(self.folder)
         return iter(self._selected_rows)
 
-    def with_rows(self, rows: list[Row]) -> "Run":
+    def with_rows(self, rows: list[Row]) -> Run:
         """Returns this run with only these rows. Its summary and metrics stay whole."""
         part = copy(self)
         part._selected_rows = rows
@@ -113,7 +112,7 @@ class Run:
         return {worker: self.label_prefix + name for worker, name in enumerate(self.worker_names)}
 
     @property
-    def members(self) -> list["Run"]:
+    def members(self) -> list[Run]:
         """Opens the runs that --with-members has made."""
         found = (
             (member_folder(self.folder, w + 1), name) for w, name in self.member_labels.items()

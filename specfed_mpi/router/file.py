@@ -69,7 +69,7 @@ def _content(path: str | Path) -> dict[str, Any] | None:
         content = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read the router {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     return content if isinstance(content, dict) and content.get("format") == _FORMAT else None
 

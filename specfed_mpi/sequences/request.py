@@ -52,12 +52,12 @@ class Request:
     id: int = -1  # The engine sets this.
 
     @property
-    def parts(self) -> list["Request"]:
+    def parts(self) -> list[Request]:
         """The requests that sequences are made from. A generation has only itself."""
         return [self]
 
     @property
-    def needed_rooms(self) -> list[tuple["Request", int]]:
+    def needed_rooms(self) -> list[tuple[Request, int]]:
         """Each part comes with the fewest tokens that must fit after its prompt."""
         return [(self, 1)]
 

@@ -27,7 +27,7 @@ class Node:
         self.is_matched = False  # The n-gram search has proposed its child.
         self.is_planned = False  # It was sent to the workers, so its guess counts in the metrics.
 
-    def child(self, guess: Guess) -> "Node":
+    def child(self, guess: Guess) -> Node:
         if guess.token not in self.children:
             self.children[guess.token] = Node(guess)
         return self.children[guess.token]

@@ -40,7 +40,7 @@ class Logbook:
             raise InputError(f"The log {path} cannot be opened: {error.strerror}.") from None
         try:
             self._read_today()
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             self._file.close()
             raise InputError(f"{path} is not a site's log. Choose another with --log.") from None
 

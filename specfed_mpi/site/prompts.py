@@ -72,7 +72,7 @@ class SiteRetriever(Retriever):
             return tuple(real.encode(shorter))
         raise InputError("The prompt's tokens are not those of its text.")
 
-    def _find(self, conversation: Conversation) -> "Passage | None":
+    def _find(self, conversation: Conversation) -> Passage | None:
         self._passage = super()._find(conversation)
         return self._passage
 

@@ -200,7 +200,7 @@ def share_out(
     context: int,
     vocabulary_size: int = 0,
     is_python_heavy: bool = False,
-    offers: "Collection[Offer]" = (),
+    offers: Collection[Offer] = (),
 ) -> Resources:
     """`offers` are those of the job's sites, which size themselves."""
     threads = [settings.threads or _threads(machine, machines) for machine in machines]

@@ -61,7 +61,7 @@ class MpiLink:
         mpi4py.rc(initialize=False, finalize=False)
         try:
             from mpi4py import MPI
-        except (ImportError, RuntimeError):
+        except ImportError, RuntimeError:
             raise InputError(
                 "No MPI library was found. Load your site's MPI module, or: pip install mpich"
             ) from None

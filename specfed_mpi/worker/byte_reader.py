@@ -275,7 +275,9 @@ class ByteReader(Reader):
                 state = self._texts[slot]
                 read = [part[:n] for n in range(len(state.committed), len(part) + 1)]
                 readings = [state.readings[text] for text in read]
-                masses = list(map(self._tools.cutter.in_hindsight, readings, readings[1:]))
+                masses = list(
+                    map(self._tools.cutter.in_hindsight, readings, readings[1:], strict=False)
+                )
                 self._scored[slot] += self._logits([slot] * len(masses), masses, read[:-1])
                 self._settle(slot, part)
                 self.commit(slot, pieces[slot])

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from msgspec import Raw, msgpack
 
@@ -24,12 +24,11 @@ from specfed_mpi.worker.indexing import Indexing
 if TYPE_CHECKING:
     from specfed_mpi.transport.mpi import MpiLink
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 _MESSAGES = msgpack.Decoder(Message)
 _SET_UP_METHODS: dict[str, Callable[..., Any]] = {}
 
 
-def _set_up(method: Method) -> Method:
+def _set_up[Method: Callable[..., Any]](method: Method) -> Method:
     """Lets the server call a method. Its arguments are checked against its annotations."""
     _SET_UP_METHODS[method.__name__] = method
     return method
@@ -153,7 +152,7 @@ class WorkerHost:
         return reply
 
 
-def serve(link: "MpiLink", stop: StopSignal) -> None:
+def serve(link: MpiLink, stop: StopSignal) -> None:
     """Replies to the server until it says to stop."""
     host = WorkerHost(link, stop)
     while (delivery := link.receive()).operation != Operation.STOP:

@@ -29,7 +29,7 @@ class Indexing:
         if configs:
             threading.Thread(target=self._open_all, daemon=True).start()
 
-    def _open(self, config: DocumentsConfig) -> "Corpus":
+    def _open(self, config: DocumentsConfig) -> Corpus:
         from specfed_mpi.documents.corpus import open_corpus
 
         return open_corpus(
@@ -61,7 +61,7 @@ class Indexing:
         ]
         return IndexingState([], summaries)
 
-    def sources_of(self, place: int) -> "tuple[Corpus | None, str]":
+    def sources_of(self, place: int) -> tuple[Corpus | None, str]:
         """Returns a worker's corpus, if it has one, and the template for its passages."""
         config = self._configs[place] if self._configs else None
         return (self.corpora[place], config.template) if config else (None, "")

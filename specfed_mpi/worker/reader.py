@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ from specfed_mpi.system.resources import logit_limits
 from specfed_mpi.transport.wire import Cover
 from specfed_mpi.worker.adjusting import constrained
 
-Result = TypeVar("Result")
 Guessing = Callable[[Draws], list[Guess]]
 Answering = Callable[[Draws], list[bytes]]
 
@@ -67,7 +66,7 @@ class WorkerSequence:
     guide: Guide | None = None
 
 
-def unless_nan(
+def unless_nan[Result](
     function: Callable[[list[int]], list[Result]], rows: list[int]
 ) -> list[Result | None]:
     """Calls `function` on the rows, and gives None for those whose logits are NaN.
@@ -144,7 +143,9 @@ class Reader(ABC):
         return logits
 
     @torch.inference_mode()
-    def apply(self, rows: Rows, function: Callable[[Draws], list[Result]]) -> list[Result | None]:
+    def apply[Result](
+        self, rows: Rows, function: Callable[[Draws], list[Result]]
+    ) -> list[Result | None]:
         """Calls `function` on positions that are sampled alike, few enough to bound its memory.
 
         A position whose logits are NaN gets None.

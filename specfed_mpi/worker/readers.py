@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # A server without a draft is spared this import.
 
 
 def token_reader(
-    model: "LocalModel",
+    model: LocalModel,
     config: ReaderConfig,
     view: ModelView,
     lexicon: Lexicon,
@@ -33,7 +33,7 @@ def token_reader(
     return TokenReader(runner, lexicon, model.device, misfits, translate, _context(model, config))
 
 
-def reader_for(model: "LocalModel", config: ReaderConfig) -> Reader:
+def reader_for(model: LocalModel, config: ReaderConfig) -> Reader:
     card = model.card
     if config.alphabet:
         if other := next((one for one in model.cards if one.end_tokens != card.end_tokens), None):
@@ -49,5 +49,5 @@ def reader_for(model: "LocalModel", config: ReaderConfig) -> Reader:
     return token_reader(model, config, view, lexicon, Misfits(card.tokenizer, ids))
 
 
-def _context(model: "LocalModel", config: ReaderConfig) -> int:
+def _context(model: LocalModel, config: ReaderConfig) -> int:
     return min(model.card.context, config.blocks * BLOCK)

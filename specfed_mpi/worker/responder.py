@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -22,8 +22,6 @@ from specfed_mpi.worker.reader import At, Guessing, Path, Reader, Rows, WorkerSe
 from specfed_mpi.worker.retrieving import BuiltPrompt, Retriever
 from specfed_mpi.worker.weighing import weigh
 from specfed_mpi.worker.writing_on import Writer
-
-Item = TypeVar("Item")
 
 
 class _Asked(NamedTuple):
@@ -84,7 +82,7 @@ class Responder:
     def _slots(self, audience: Audience, slot: int) -> list[int]:
         return [slot * len(self._workers) + place for place in self._hosted(audience)]
 
-    def _by_worker(self, pairs: Iterable[tuple[int, Item]]) -> list[list[Item]]:
+    def _by_worker[Item](self, pairs: Iterable[tuple[int, Item]]) -> list[list[Item]]:
         """Sorts out items that come with the reader's slots, and keeps each worker's order."""
         lists: list[list[Item]] = [[] for _ in self._workers]
         for slot, item in pairs:

@@ -35,7 +35,7 @@ class BuiltPrompt(NamedTuple):
     without_passage: MarkedPrompt
 
 
-def _with_passage(conversation: Conversation, template: str, passage: "Passage") -> Conversation:
+def _with_passage(conversation: Conversation, template: str, passage: Passage) -> Conversation:
     """Fills the template in one step, so that braces in a passage or a question stay text."""
     messages, turn = list(conversation.messages), conversation.question_turn
     values = {"passage": passage.text, "source": passage.name, "question": conversation.question}
@@ -69,7 +69,7 @@ def _spliced(prepared: Tokens, bare: MarkedPrompt, full: MarkedPrompt) -> Tokens
 class Retriever:
     """Serves one worker. Without a corpus it only finds the question's place in each prompt."""
 
-    def __init__(self, card: Card, corpus: "Corpus | None" = None, template: str = "") -> None:
+    def __init__(self, card: Card, corpus: Corpus | None = None, template: str = "") -> None:
         self._card, self._corpus, self._template = card, corpus, template
         self._encoder: tuple[tuple[object, ...], PromptEncoder] | None = None
         self.prompts: dict[int, BuiltPrompt] = {}  # These are keyed by request id.
@@ -79,7 +79,7 @@ class Retriever:
             self._encoder = prompt[1:], PromptEncoder(self._card, *prompt[1:])
         return self._encoder[1]
 
-    def _find(self, conversation: Conversation) -> "Passage | None":
+    def _find(self, conversation: Conversation) -> Passage | None:
         return self._corpus.search(conversation.question) if self._corpus else None
 
     def search(self, search: Search) -> Found:

@@ -37,7 +37,7 @@ def read_texts(name: str, path: Path, encoding: str) -> Iterator[tuple[str, str]
             yield from reader.read_rows(name, path, encoding)
         else:
             yield name, reader.read_text(path, encoding)
-    except (Unusable, MemoryError):
+    except Unusable, MemoryError:
         raise
     except Exception:
         # Libraries raise errors of many types for a damaged file, and their messages quote it.

@@ -78,7 +78,7 @@ def read_text(path: Path, encoding: str) -> str:
         encoding = _WIDER_ENCODINGS.get(label, label)
     try:
         source = plain.read_text(path, encoding)
-    except (Unusable, LookupError):
+    except Unusable, LookupError:
         if declared:  # The declared name is part of the file, so the message leaves it out.
             raise Unusable("Is not in the encoding that it declares. Mend its charset.") from None
         raise

@@ -67,7 +67,7 @@ class ModelFiles:
     name: str
     folder: Path
     commit: str | None  # A local folder has none.
-    base: "ModelFiles | None" = None  # A PEFT adapter applies to this model.
+    base: ModelFiles | None = None  # A PEFT adapter applies to this model.
     gguf: str | None = None  # This one file holds all of a GGUF model.
 
     @property
@@ -76,7 +76,7 @@ class ModelFiles:
         return {"gguf_file": self.gguf} if self.gguf else {}
 
     @property
-    def root(self) -> "ModelFiles":
+    def root(self) -> ModelFiles:
         return self.base or self
 
     def holder_of(self, *names: str) -> Path:

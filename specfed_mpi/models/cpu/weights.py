@@ -170,7 +170,7 @@ class Weight:
 
     type = to
 
-    def float(self) -> "Weight":
+    def float(self) -> Weight:
         return self
 
 
@@ -191,7 +191,7 @@ def _linear(inputs: torch.Tensor, weight: Weight, bias: torch.Tensor | None = No
 
 def _matmul(inputs: torch.Tensor, weight: Weight) -> torch.Tensor:
     if weight._parts and inputs.ndim == 3 and len(inputs) == len(weight):
-        return torch.stack(list(map(_matmul, inputs, weight._parts)))
+        return torch.stack(list(map(_matmul, inputs, weight._parts, strict=True)))
     return weight._times(inputs, True)
 
 

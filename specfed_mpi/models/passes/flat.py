@@ -22,7 +22,7 @@ from specfed_mpi.models.passes.state_pool import StatePool
 
 _ATTENTION_NAME = "specfed_paged"
 _KNOWN_TENSORS = ("logits_to_keep", "position_ids", "s_aux")
-_CURRENT: ContextVar["FlatForward"] = ContextVar("flat_forward")
+_CURRENT: ContextVar[FlatForward] = ContextVar("flat_forward")
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Proof:
     def check(self, forward: Forward, states: int, context: int) -> None:
         """Raises Unfit if the route's logits differ. `context` is the model's most tokens."""
         texts = self._short, self._long[: max(context, len(self._short))]
-        references = list(map(self._reference, texts, self._adapters))
+        references = list(map(self._reference, texts, self._adapters, strict=True))
         runner = Runner(forward, PROBE_BLOCKS, PROBE_ROWS, PROBE_ROWS, states)
         for slot, text in enumerate(texts):
             runner.cache.admit(slot, text[:-_CONTINUATION], self._adapters[slot])

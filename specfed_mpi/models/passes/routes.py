@@ -97,7 +97,7 @@ def first_proved(
             forward = route.build(PROBE_BLOCKS, PROBE_ROWS)
             proof.check(forward, route.most_states, routes.context)
             return route, forward.cache_bytes()
-        except (Abandoned, JobEnd, WrongProduct):
+        except Abandoned, JobEnd, WrongProduct:
             raise
         except Exception as error:  # a model's code may fail in any way on what it does not expect
             reason = str(error) if isinstance(error, Unfit | MixedRows) else cause_of(error)

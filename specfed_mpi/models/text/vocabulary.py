@@ -39,13 +39,13 @@ class _Tokens:
         self.text = {id_: text for text, id_ in vocabulary.items() if id_ < card.head_size}
         self.added = set(card.tokenizer.added_tokens_decoder)
 
-    def differences(self, other: "_Tokens") -> set[int]:
+    def differences(self, other: _Tokens) -> set[int]:
         """Returns the ids on which the two disagree."""
         if self.text == other.text:
             return set()
         return {id_ for id_, _ in self.text.items() ^ other.text.items()}
 
-    def conflict(self, other: "_Tokens") -> str | None:
+    def conflict(self, other: _Tokens) -> str | None:
         """Says how the two differ in more than added tokens, if they do."""
         if not (ids := self.differences(other) - self.added - other.added):
             return None

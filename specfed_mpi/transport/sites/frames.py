@@ -7,7 +7,7 @@ with one of its own, in order. No frame has a field for a path, a model's name o
 import hashlib
 import re
 import textwrap
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from msgspec import DecodeError, Meta, Raw, Struct, msgpack
 from msgspec.structs import replace
@@ -28,7 +28,6 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{8,64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**48)]
 Positive = Annotated[int, Meta(ge=1, le=2**48)]
 TokenName = Literal["bos", "eos", "unk", "sep", "pad", "cls", "mask"]
-Frame = TypeVar("Frame")
 
 
 class TemplateOutline(Struct, frozen=True):
@@ -122,7 +121,7 @@ def quoted(text: object) -> str:
     return printable(textwrap.shorten(str(text)[:2000], 500, placeholder=" …"))
 
 
-def decode(decoder: "msgpack.Decoder[Frame]", data: bytes | Raw) -> Frame:
+def decode[Frame](decoder: msgpack.Decoder[Frame], data: bytes | Raw) -> Frame:
     try:
         return decoder.decode(data)
     except (DecodeError, ValueError, RecursionError, OverflowError) as error:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 
@@ -45,9 +45,6 @@ class CoordinatorKeys(Credentials, tag="coordinator"):
     authority_key: str
 
 
-Kind = TypeVar("Kind", bound=Credentials)
-
-
 def split_address(address: str) -> tuple[str, int]:
     if not (match := _ADDRESS.fullmatch(address)) or not 0 < int(match[2]) < 2**16:
         raise InputError(f"{address!r} is not HOST:PORT, as in hub.example.org:7443.")
@@ -68,7 +65,7 @@ def _write_secret(path: Path, content: Credentials) -> None:
     os.replace(file.name, path)
 
 
-def read_secret(path: Path, kind: type[Kind]) -> Kind:
+def read_secret[Kind: Credentials](path: Path, kind: type[Kind]) -> Kind:
     try:
         with path.open("rb") as file:
             mode, data = os.fstat(file.fileno()).st_mode, file.read(_LARGEST_FILE_BYTES)
@@ -81,7 +78,7 @@ def read_secret(path: Path, kind: type[Kind]) -> Kind:
             raise ValueError("its key does not match its certificate")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, TypeError, msgspec.DecodeError):
+    except ValueError, TypeError, msgspec.DecodeError:
         what = "an invitation" if kind is Invitation else "a coordinator's keys"
         raise InputError(f"{path} is damaged, or is not {what}.") from None
     if mode & 0o077:

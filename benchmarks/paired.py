@@ -94,16 +94,17 @@ def duel(entrants, cases):
         for entrant in loaded.values():
             entrant.generate([{"prompt": "Name five rivers.", "max_tokens": 24}])
         for title, calls in cases.items():
-            _compare(title, loaded, calls)
+            compare(title, loaded, calls)
 
 
-def _compare(title, loaded, calls):
-    seconds, tokens, differing = {name: [0.0] * 3 for name in loaded}, 0, 0
+def compare(title, loaded, calls):
+    runs = min(len(calls), 3)
+    seconds, tokens, differing = {name: [0.0] * runs for name in loaded}, 0, 0
     for number, rows in enumerate(calls):
         order = list(loaded)[:: -1 if number % 2 else 1]
         replies = {name: loaded[name].generate(rows) for name in order}
         for name, (taken, _) in replies.items():
-            seconds[name][3 * number // len(calls)] += taken
+            seconds[name][runs * number // len(calls)] += taken
         outputs = [replies[name][1] for name in loaded]
         tokens += sum(map(len, outputs[0]))
         differing += sum(len(set(map(tuple, each))) > 1 for each in zip(*outputs, strict=True))

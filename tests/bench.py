@@ -87,7 +87,9 @@ class Bench:
         if costs:
             count = len(self.settings.workers)
             policy.forecast.critical_path = sum  # The workers take turns, as real ones do.
-            policy.forecast.link, draft.cost, *each = (SteadyCost(*pair) for pair in costs)
+            policy.forecast.link, draft_cost, *each = (SteadyCost(*pair) for pair in costs)
+            if draft:
+                draft.cost = draft_cost
             policy.forecast.workers = (each[:1] * count + each)[-count:]
 
     def add(self, rows, streams=False):

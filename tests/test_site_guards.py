@@ -17,7 +17,7 @@ import site_rig
 from hypothesis import given
 from hypothesis import strategies as st
 from mpi_jobs import wait_until
-from msgspec import Raw, msgpack
+from msgspec import Raw, msgpack, to_builtins
 from msgspec.structs import replace
 from site_rig import invitation_of
 from test_sites import ROWS, both, distant, hosts, job, keys, written  # noqa: F401
@@ -160,6 +160,21 @@ def test_key_files_are_their_owners_alone(keys, capsys):
     assert "not an invitation" in refusal(keys / "coordinator.keys", "--model", "M")
     (keys / "north.invite").chmod(0o640)
     assert "chmod 600" in refusal(keys / "north.invite", "--model", "M")
+
+
+def test_an_invitation_survives_mail_programs_and_cannot_name_a_path(keys):
+    path, wanted = keys / "north.invite", invitation_of(keys, "north")
+    text = path.read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_text(text, encoding, newline="\r\n")
+        assert read_secret(path, Invitation) == wanted
+    own = FederationFolder(keys).keys
+    authority = certificates.Identity(own.authority_key, own.authority)
+    strange = replace(wanted, identity=certificates.for_site(authority, "../north", 1))
+    for damaged in (text[:-9], "[" * 60_000, json.dumps(to_builtins(strange))):
+        path.write_text(damaged)
+        with pytest.raises(InputError, match="is damaged"):
+            read_secret(path, Invitation)
 
 
 def changed_reply(change):

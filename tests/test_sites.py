@@ -147,10 +147,11 @@ def test_a_rank_and_a_site_on_a_slow_link_give_the_oracles_tokens(world, zoo, ho
     job |= {"workers": [zoo.workers[0], "site:south"], "ranks": 2, "max_new_tokens": 20}
     site = Site(invitation_of(keys, "south"), hosts.plain[1], keys / "log", cutting(3, 0.1))
     with running(site), distant():
-        run = world.run(**job, prompt=zoo.prompts[:3], draft=zoo.draft, batch_size=1)
+        run = world.run(**job, prompt=zoo.prompts[:3], batch_size=1)
     for index, prompt in enumerate(zoo.prompts[:3]):
         wanted = oracle.generate(zoo.workers, prompt, index, limit=20, ends=zoo.ends)
         assert run.tokens[index] == wanted
+    assert any(message.writings for message in site.messages)
 
 
 @pytest.mark.parametrize("unit", ["token", "byte"])
@@ -191,14 +192,19 @@ def test_documents_stay_at_their_sites(world, zoo, hosts, keys, job):
     assert first["passage"] == PASSAGES[1]["den.txt"]
 
 
-def test_no_site_is_sent_a_guess_from_anothers_passage(world, hosts, keys, job):
-    def guesses(hosted):
-        with both(keys, hosted) as sites, distant():
-            world.run(**job, prompt="fox", weighting="fixed", samples=3, batch_size=1)
+@pytest.mark.parametrize("unit", ["token", "byte"])
+def test_no_site_is_sent_another_workers_guess(world, zoo, hosts, keys, job, monkeypatch, unit):
+    def guesses(**options):
+        with both(keys, hosts.plain) as sites:
+            world.run(**job, prompt="fox", unit=unit, samples=2, batch_size=1, **options)
         entries = [entry for site in sites for one in site.messages for entry in one.entries]
         return sum(len(entry.symbols) - entry.committed for entry in entries)
 
-    assert guesses(hosts.plain) > 0 == guesses(hosts.reading)
+    monkeypatch.setattr("specfed_mpi.drafting.guesser.ngram_guess", lambda *_: None)
+    assert guesses(reach=1) == guesses(gamma=2) == 0
+    with distant():
+        assert guesses() == 0
+    assert guesses(draft=zoo.draft, gamma=2) > 0
 
 
 def test_an_owners_limits_and_hidden_sources(world, hosts, keys, job, monkeypatch):

@@ -102,12 +102,18 @@ class ReplyChecks:
         require(len(reply.written) == len(message.writings), "the wrong number of continuations")
         most_passes = max((writing.passes for writing in message.writings), default=0)
         require(0 <= reply.passes <= most_passes, "the wrong number of passes")
-        for (start, data), writing in zip(reply.written, message.writings, strict=True):
-            rows = self._rows(data, (writing.room + 1) * self._first_answer_bytes)
-            require(len(start) + len(rows) <= writing.room + 1, "a continuation that is too long")
-            require(all(symbol in self._symbols.members for symbol in start), "a bad guess")
-            for row in rows:
-                self._check_scores(row, mirror[writing.slot].params)
+        for runs, (_, slot, passes, width, room) in zip(
+            reply.written, message.writings, strict=True
+        ):
+            left = passes * width
+            for start, data in runs:
+                rows = self._rows(data, left * self._first_answer_bytes)
+                left -= len(rows)
+                require(rows and left >= 0, "the wrong number of answers")
+                require(len(start) + len(rows) <= room + 1, "a continuation that is too long")
+                require(all(symbol in self._symbols.members for symbol in start), "a bad guess")
+                for row in rows:
+                    self._check_scores(row, mirror[slot].params)
 
     def _check_answers(self, reply: WorkerReply, message: Message, mirror: Mirror) -> None:
         asked: list[tuple[Question, Sequence[int]]] = []  # Each position names some symbols.

@@ -6,8 +6,9 @@ from specfed_mpi.drafting.costs import Forecast, Load, Pacing, Timing
 from specfed_mpi.drafting.guesser import Guesser
 from specfed_mpi.drafting.planner import RoundPlanner
 from specfed_mpi.drafting.scouting import Scouting
+from specfed_mpi.drafting.separate import SeparateGuesser
 from specfed_mpi.drafting.staging import STAGE_ROWS, StagePlanner
-from specfed_mpi.drafting.writing_on import passes_to_write
+from specfed_mpi.drafting.writing_on import Stint, stints_for
 from specfed_mpi.protocols.types import Guess
 from specfed_mpi.sequences.sequence import Generation, Plan, workers_of
 from specfed_mpi.sequences.tree import TreePosition
@@ -22,16 +23,22 @@ class Policy(ABC):
     def __init__(self, guesser: Guesser, forecast: Forecast) -> None:
         self.guesser, self.forecast = guesser, forecast
 
-    def plan(self, sequences: list[Generation], pacing: Pacing) -> Plan:
-        """Grows the sequences' trees, and says which positions the next round verifies."""
-        if self.guesser.draft:
-            self.guesser.draft.share_cores(are_workers_busy=pacing.rounds > 1)
+    def plan(self, sequences: list[Generation], pacing: Pacing, are_separate: bool) -> Plan:
+        """Grows the sequences' trees, and says which positions the next round verifies.
+
+        If the workers `are_separate`, none is sent a guess that has come from another.
+        """
+        guesser = self.guesser
+        if are_separate and any(len(sequence.workers) > 1 for sequence in sequences):
+            guesser = SeparateGuesser(guesser.draft, guesser.chances, guesser.symbols)
+        if guesser.draft:
+            guesser.draft.share_cores(are_workers_busy=pacing.rounds > 1)
         for sequence in sequences:
-            self.guesser.adopt_answers(sequence)
-        return self._plan(sequences, pacing)
+            guesser.adopt_answers(sequence)
+        return self._plan(guesser, sequences, pacing)
 
     @abstractmethod
-    def _plan(self, sequences: list[Generation], pacing: Pacing) -> Plan: ...
+    def _plan(self, guesser: Guesser, sequences: list[Generation], pacing: Pacing) -> Plan: ...
 
     def pacing(self, load: Load) -> Pacing:
         """More groups hide a slow link, but smaller ones read the weights more often."""
@@ -50,8 +57,8 @@ class Policy(ABC):
             groups += 1
         return Pacing(groups)
 
-    def passes_to_write(self, sequences: list[Generation], pacing: Pacing) -> dict[int, int]:
-        """Says in how many passes each worker writes on. It is empty if none should."""
+    def stints(self, sequences: list[Generation], pacing: Pacing) -> dict[int, Stint]:
+        """Says how much each worker writes on. It is empty if none should."""
         return {}
 
     def learn_costs(self, timing: Timing, passes: dict[int, int]) -> None:
@@ -96,8 +103,7 @@ class FixedPolicy(Policy):
         if positions := [pair for pair in ends if self.guesser.can_draft(*pair)]:
             self.guesser.add_draft_guesses(positions)
 
-    def _plan(self, sequences: list[Generation], pacing: Pacing) -> Plan:
-        guesser = self.guesser
+    def _plan(self, guesser: Guesser, sequences: list[Generation], pacing: Pacing) -> Plan:
         growing = paths = {s: guesser.likeliest_path(s, _LIKELY) for s in sequences}
         for _ in range(self._gamma):
             growing = {s: path for s, path in growing.items() if len(path) <= s.guess_room}
@@ -132,22 +138,25 @@ class AdaptivePolicy(Policy):
         if pacing.groups > 1 or not load.can_overlap or forecast.link(rows) <= _DISTANT_SECONDS:
             return pacing
         computing = forecast.critical_path([cost(rows) for cost in forecast.workers])
-        return Pacing(stages=min(1 + int(forecast.link(rows) / computing), MOST_ROUNDS))
+        # A draft's stages must not queue. Workers that write on lose more by standing idle.
+        whole = int if self.guesser.draft else round
+        return Pacing(stages=min(1 + whole(forecast.link(rows) / computing), MOST_ROUNDS))
 
-    def passes_to_write(self, sequences: list[Generation], pacing: Pacing) -> dict[int, int]:
+    def stints(self, sequences: list[Generation], pacing: Pacing) -> dict[int, Stint]:
         """On bytes, each answer already comes with the worker's next few symbols."""
         is_distant = self.forecast.link(len(sequences)) > _DISTANT_SECONDS
         if not (sequences and is_distant and self.guesser.symbols.per_token == 1):
             return {}
-        return passes_to_write(self.forecast, sequences, pacing, bool(self.guesser.draft))
+        return stints_for(self.forecast, sequences, pacing)
 
-    def _plan(self, sequences: list[Generation], pacing: Pacing) -> Plan:
-        if plan := self._scouting.go_on(sequences):
+    def _plan(self, guesser: Guesser, sequences: list[Generation], pacing: Pacing) -> Plan:
+        may_scout = not isinstance(guesser, SeparateGuesser)
+        if may_scout and (plan := self._scouting.go_on(sequences)):
             return plan
         self.forecast.chances.fade()
         workers = workers_of(sequences)
         if pacing.stages > 1:
-            return StagePlanner(self.guesser, self.forecast, workers).plan(sequences)
-        if pacing.groups == 1 and (plan := self._scouting.begin(sequences)):
+            return StagePlanner(guesser, self.forecast, workers).plan(sequences)
+        if may_scout and pacing.groups == 1 and (plan := self._scouting.begin(sequences)):
             return plan
-        return RoundPlanner(self.guesser, self.forecast, workers, pacing.groups).plan(sequences)
+        return RoundPlanner(guesser, self.forecast, workers, pacing.groups).plan(sequences)

@@ -59,6 +59,7 @@ class Restart:
     absent: set[int] = field(default_factory=set)  # These only grow, so restarts come to an end.
     finished_samples: set[int] = field(default_factory=set)
     has_streamed: bool = False
+    lacks_a_site: bool = False  # The request has failed, but only because a site is absent.
 
     def next_attempt(self, absent: set[int]) -> Request | ScoreRequest:
         self.absent |= absent
@@ -67,5 +68,9 @@ class Restart:
             left = [sample for sample in request.samples if sample not in self.finished_samples]
             request = replace(request, samples=left)
         if self.has_streamed:
-            return replace(request, error="A site was lost after some of the text had been sent.")
-        return _without(request, self.absent)
+            error = "A site was lost after some of the text had been sent."
+            request = replace(request, error=error)
+        else:
+            request = _without(request, self.absent)
+        self.lacks_a_site = request.error != self.original.error
+        return request

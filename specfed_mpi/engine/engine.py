@@ -11,7 +11,7 @@ from itertools import count
 
 from specfed_mpi.drafting.costs import Load, Pacing
 from specfed_mpi.drafting.policy import Policy
-from specfed_mpi.drafting.writing_on import keep_rival_paths
+from specfed_mpi.drafting.writing_on import Stint
 from specfed_mpi.engine import retrieval
 from specfed_mpi.engine.absence import Restart
 from specfed_mpi.engine.rounds import PendingRound, Pipeline, RoundReport
@@ -21,8 +21,7 @@ from specfed_mpi.engine.verifying import Verifier, ask_for_text
 from specfed_mpi.engine.workers import Replies, Workers
 from specfed_mpi.sequences.request import Request
 from specfed_mpi.sequences.scoring import ScoreRequest, WindowSequence, with_pieces
-from specfed_mpi.sequences.sequence import Generation, Plan, Sequence, workers_of
-from specfed_mpi.sequences.tree import TreePosition
+from specfed_mpi.sequences.sequence import Generation, Plan, Sequence
 from specfed_mpi.transport.messages import Likelihood
 
 
@@ -31,12 +30,6 @@ class _OpenRequest:
     request: Request | ScoreRequest
     restart: Restart
     unfinished: int = 0  # This many of its sequences are still to end.
-
-
-def _may_quote_passages(sequence: Generation) -> bool:
-    """A guess from one of its workers could show another a passage that the answer never quotes."""
-    retrieval = sequence.request.retrieval
-    return bool(retrieval and retrieval.has_documents) and len(sequence.workers) > 1
 
 
 class Engine:
@@ -130,27 +123,20 @@ class Engine:
             began = time.perf_counter()
             writing = [s for s in ready if isinstance(s, Generation) and s.can_be_drafted]
             group = pipeline.next_group(writing, len(active), pacing)
-            plan, passes = self._plan(group, pacing)
+            plan, stints = self._plan(group, pacing)
             self._draft_seconds += time.perf_counter() - began
-            if not self._send(group, plan, passes, ready):
+            if not self._send(group, plan, stints, ready):
                 break
 
-    def _plan(self, group: list[Generation], pacing: Pacing) -> tuple[Plan, dict[int, int]]:
-        """Returns the drafts, and the number of passes in which each worker writes on."""
+    def _plan(self, group: list[Generation], pacing: Pacing) -> tuple[Plan, dict[int, Stint]]:
+        """Returns the drafts, and how much each worker writes on."""
         active, capacity = self.scheduler.active, self.scheduler.capacity
         # While the batch fills, the passes that read the prompts take the others along for free.
         is_filling = self.scheduler.has_waiting and len(active) < capacity.batch_size
         is_steady = len(group) == len(active) and not is_filling
-        passes = self.policy.passes_to_write(group, pacing) if is_steady else {}
-        guarded = [s for s in group if self._has_sites and _may_quote_passages(s)]
-        drafted = [sequence for sequence in group if sequence not in guarded]
-        for sequence in drafted if passes else ():
-            keep_rival_paths(sequence)
-        positions, workers = self.policy.plan(drafted, pacing) if drafted else Plan({}, [])
-        if guarded:
-            positions |= {sequence: [TreePosition((), sequence.root)] for sequence in guarded}
-            workers = workers_of(group)
-        return Plan(positions, workers), passes
+        stints = self.policy.stints(group, pacing) if is_steady else {}
+        are_separate = self._has_sites or bool(stints)
+        return self.policy.plan(group, pacing, are_separate) if group else Plan({}, []), stints
 
     def _finish_exchange(self) -> list[Update]:
         """Collects replies, verifies and commits. A round goes on while it has more to ask."""
@@ -202,13 +188,13 @@ class Engine:
         self.policy.release(slots)
 
     def _send(
-        self, group: list[Generation], plan: Plan, passes: dict[int, int], ready: list[Sequence]
+        self, group: list[Generation], plan: Plan, stints: dict[int, Stint], ready: list[Sequence]
     ) -> bool:
         """Starts a round with the drafts and any other work that is due. False if there is none."""
         workers, began, busy = self._workers, time.perf_counter(), self.pipeline.busy
         workers.add_drafts(plan)
-        for sequence in group if passes else ():
-            workers.add_writing(sequence, passes)
+        for sequence in group if stints else ():
+            workers.add_writing(sequence, stints)
         others = [s for s in ready if s not in busy and self._add_other_work(s)]
         requests = [id_ for id_, is_sent in self._searching.items() if not is_sent]
         for request_id in requests:
@@ -312,8 +298,8 @@ class Engine:
             if is_last := not entry.unfinished:
                 self._close(request_id)
             if isinstance(sequence, Generation):
-                yield Finished(request_id, sequence, is_last)
+                yield Finished(request_id, sequence, is_last, entry.restart.lacks_a_site)
             elif isinstance(entry.request, ScoreRequest):
                 entry.request.take_outcome(sequence)
                 if is_last:
-                    yield Finished(request_id, entry.request, True)
+                    yield Finished(request_id, entry.request, True, entry.restart.lacks_a_site)

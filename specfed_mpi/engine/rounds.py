@@ -32,8 +32,8 @@ class Exchange:
 
     timing: Timing = field(default_factory=Timing)
     chains: dict[int, list[list[Node]]] = field(default_factory=dict)  # Each worker has its own.
-    # Each worker that writes on has its sequences, with their roots when the message left.
-    writings: dict[int, list[tuple[Generation, Node]]] = field(default_factory=dict)
+    # Each worker that writes on has the roots that its sequences had when the message left.
+    writings: dict[int, list[Node]] = field(default_factory=dict)
     asks: list[Ask] = field(default_factory=list)
     prompt_pieces: list[Sequence] = field(default_factory=list)
     weighings: list[Sequence] = field(default_factory=list)

@@ -21,6 +21,7 @@ class Finished(NamedTuple):
     request_id: int
     result: Generation | ScoreRequest
     is_last: bool  # The request has nothing more to come.
+    lacks_a_site: bool = False  # It has failed only because a site is absent.
 
 
 Update = NewText | Finished | RoundReport

@@ -12,10 +12,10 @@ from typing import Any
 
 from msgspec import msgpack
 
-from specfed_mpi.drafting.writing_on import own_guess
+from specfed_mpi.drafting.writing_on import Stint
 from specfed_mpi.engine.federation import Federation
 from specfed_mpi.engine.rounds import Ask, Exchange
-from specfed_mpi.protocols.types import Answers, Guess
+from specfed_mpi.protocols.types import EVIDENCE_LEVELS, Answers, Candidates, Guess
 from specfed_mpi.sequences.request import Request
 from specfed_mpi.sequences.sequence import Generation, Plan, Sequence
 from specfed_mpi.sequences.tree import Node, TreePosition
@@ -87,15 +87,16 @@ def _covered(nodes: list[Node], cover: Cover, worker: int) -> list[Node]:
     return nodes[: cover.answered] + way[1 : cover.known + 1]
 
 
-def _along(root: Node, path: tuple[int, ...], workers: int) -> list[Node]:
-    """Adds a worker's own path to the tree, as far as the answers have not ruled it out."""
+def _add_written(
+    root: Node, start: tuple[int, ...], answers: list[Candidates], worker: int
+) -> None:
+    """Adds to the tree a run of a worker's own path, with its answers."""
     nodes = [root]
-    for symbol in path:
-        is_settled = nodes[-1].answers_rated == workers or nodes[-1].forced is not None
-        if is_settled and symbol not in nodes[-1].children:
-            break
-        nodes.append(nodes[-1].child(own_guess(symbol)))
-    return nodes
+    for symbol in (*start, *(next(iter(answer.scores)) for answer in answers[:-1])):
+        nodes.append(nodes[-1].child(Guess(symbol, "worker", ("way", EVIDENCE_LEVELS))))
+    for node, answer in zip(nodes[len(start) :], answers, strict=True):
+        node.asked |= 1 << worker
+        node.answers.setdefault(worker, answer)
 
 
 def _with_gaps[Item](answers: list[Item], failed: list[int]) -> Iterator[Item | None]:
@@ -213,14 +214,15 @@ class Workers:
                 entry = Entry(self._audience(workers), sequence.slot, len(symbols), 0, symbols)
                 self._common.entries.append(entry)
 
-    def add_writing(self, sequence: Generation, passes: dict[int, int]) -> None:
-        """`passes` is keyed by worker."""
+    def add_writing(self, sequence: Generation, stints: dict[int, Stint]) -> None:
+        """`stints` is keyed by worker."""
         self._catch_up(sequence, list(sequence.workers))
-        for count, workers in _grouped((passes[w], w) for w in sequence.workers).items():
+        room = sequence.guess_room
+        for (passes, width), workers in _grouped((stints[w], w) for w in sequence.workers).items():
             where = self._audience(workers), sequence.slot
-            self._common.writings.append(Writing(*where, count, sequence.guess_room))
+            self._common.writings.append(Writing(*where, min(passes, room + 1), width, room))
         for worker in sequence.workers:
-            self._exchange.writings.setdefault(worker, []).append((sequence, sequence.root))
+            self._exchange.writings.setdefault(worker, []).append(sequence.root)
 
     def add_ask(self, ask: Ask) -> None:
         sequence, message = ask.sequence, self._common
@@ -295,14 +297,11 @@ class Workers:
     def _fill_written(self, exchange: Exchange, replies: dict[int, WorkerReply]) -> None:
         for worker in exchange.writings.keys() & replies.keys():
             pairs = zip(exchange.writings[worker], replies[worker].written, strict=True)
-            for (sequence, root), (start, data) in pairs:
-                answers = self._wire.decode_candidates(data)
-                exchange.timing.positions[worker] += len(answers)
-                path = (*start, *(next(iter(answer.scores)) for answer in answers))[:-1]
-                nodes = _along(root, path, len(sequence.workers))[len(start) :]
-                for node, answer in zip(nodes, answers, strict=False):
-                    node.asked |= 1 << worker
-                    node.answers.setdefault(worker, answer)
+            for root, runs in pairs:
+                for start, data in runs:
+                    answers = self._wire.decode_candidates(data)
+                    exchange.timing.positions[worker] += len(answers)
+                    _add_written(root, start, answers, worker)
 
     def _answers(self, exchange: Exchange, replies: dict[int, WorkerReply]) -> list[list[Answers]]:
         answers: dict[int, Iterator[Any]] = {

@@ -31,7 +31,8 @@ _MOST_SEARCHES, _MOST_SEARCH_BYTES = 2**14, 2**28
 _MOST_REPLY_BYTES = 2**30  # This bounds an estimate, which is far above most replies.
 _LONGEST_HEALED_TEXT = 2**16
 _LONGEST_TOKEN_BYTES = 256
-_MOST_ROOM = 1024  # A worker writes at most this many tokens beyond the committed ones.
+_MOST_ROOM = 1024  # A worker writes fewer than this many tokens beyond the committed ones.
+_MOST_PATHS = 64
 
 
 def _within(values: Collection[int], limit: int) -> bool:
@@ -41,7 +42,7 @@ def _within(values: Collection[int], limit: int) -> bool:
 def positions_in(message: Message) -> int:
     """Counts the positions at which the site is asked for scores."""
     wanted = sum(entry.wanted for entry in message.entries)
-    written = sum(min(writing.passes, writing.room + 1) for writing in message.writings)
+    written = sum(one.passes * one.width for one in message.writings)
     return wanted + written + sum(map(sizes.positions_of, message.questions))
 
 
@@ -125,9 +126,9 @@ class RequestChecks:
             guessed = len(symbols) - committed
             require(committed >= 0 <= guessed >= wanted - 1 >= -1, "positions out of range")
             self._check_text(mirror[slot], symbols, guessed if wanted else -1)
-        for _, slot, passes, room in message.writings:
-            is_sound = passes > 0 and 0 <= room <= _MOST_ROOM and not self._are_bytes
-            require(is_sound, "a continuation that cannot be written")
+        for _, slot, passes, width, room in message.writings:
+            is_sound = 0 < passes <= room + 1 <= _MOST_ROOM and 0 < width <= _MOST_PATHS
+            require(is_sound and not self._are_bytes, "a continuation that cannot be written")
             self._check_text(mirror[slot], (), room)
         for question in message.questions:
             self._check_question(question, mirror[question.slot])

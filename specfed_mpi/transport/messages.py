@@ -37,12 +37,13 @@ class Entry(NamedTuple):
 
 
 class Writing(NamedTuple):
-    """Asks a worker to go further along the path of its own best tokens."""
+    """Asks a worker to go further along the paths that it finds likeliest."""
 
     workers: Audience
     slot: int
-    passes: int  # Each of at most this many passes takes it one token further.
-    room: int  # The path has at most this many tokens after the committed ones.
+    passes: int  # The model runs at most this many times.
+    width: int  # Each pass takes at most this many paths one token further.
+    room: int  # A path has at most this many tokens after the committed ones.
 
 
 class Topic(IntEnum):
@@ -120,7 +121,7 @@ class Likelihood(NamedTuple):
 
 
 class Written(NamedTuple):
-    """The answers that a worker has added along its own path. Each one's best token leads on."""
+    """A run of answers along one of a worker's own paths. Each one's best token leads on."""
 
     start: tuple[int, ...]  # These tokens lead from the committed ones to the first answer.
     answers: bytes
@@ -132,7 +133,7 @@ class WorkerReply(Struct, array_like=True):
     positions: bytes = b""  # These are the Top-K buffers for the entries' positions.
     covers: bytes = b""  # On bytes, these say which positions were answered.
     answers: bytes = b""  # These are the buffers for the questions.
-    written: list[Written] = []
+    written: list[list[Written]] = []
     passes: int = 0  # The model ran this many times, if the worker was asked to write on.
     # The model gave NaN for the positions and the answers with these numbers, which are left out.
     failed_positions: list[int] = []

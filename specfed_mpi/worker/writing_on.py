@@ -1,27 +1,45 @@
 """Lets a worker write on: it follows its best tokens, and answers each position on the way.
 
-The worker remembers those answers. So each round can take it further along its own path, although
-the server has not yet heard where the last round left it.
+The worker remembers those answers. So each round can take it further, although the server has not
+yet heard where the last round left it. A worker that can be outvoted also follows its runners-up.
 """
 
+import math
 from collections.abc import Callable, Container, Iterable
+from heapq import nlargest
 from typing import NamedTuple
 
 from specfed_mpi.models.passes.cache import Tokens
+from specfed_mpi.protocols.types import SamplingParams
 from specfed_mpi.transport.messages import Writing, Written
 from specfed_mpi.transport.wire import Wire
 from specfed_mpi.worker.reader import Path, PathAnswers, Reader
 
+# A token's odds of being the ensemble's are taken to be this power of its score, where the best
+# score is 1. The tokens that an answer leaves out have the second number's odds together.
+_SHARPNESS, _UNLISTED_ODDS = 1.2, 0.05
+_LEAST_CHANCE = 0.02  # A worker that follows several paths gives up one that is less likely.
+
 
 class _Known(NamedTuple):
     answer: bytes | None  # This is None where the logits were NaN.
-    best: int | None  # The worker's path goes on with this token, or else ends here.
+    chances: dict[int, float]  # Each token may be the ensemble's. The worker's best comes first.
 
 
 class Outcome(NamedTuple):
     answers: list[PathAnswers]  # Each path that the server asked about has an entry.
-    written: dict[int, Written]  # These are keyed by slot.
+    written: dict[int, list[Written]]  # These are keyed by slot.
     passes: int
+
+
+def _chances(scores: dict[int, float], params: SamplingParams) -> dict[int, float]:
+    are_logs, best = params.sampling.is_product or params.grammar, max(scores.values(), default=0)
+    odds = {
+        token: (math.exp(score - best) if are_logs else score / best) ** _SHARPNESS
+        for token, score in scores.items()
+    }
+    total = sum(odds.values()) + _UNLISTED_ODDS
+    return {token: value / total for token, value in odds.items()}
 
 
 def _positions(path: Path) -> list[Tokens]:
@@ -55,14 +73,23 @@ class Writer:
         known = self._known.get(slot, {}).items()
         self._known[slot] = {at[len(new) :]: one for at, one in known if at[: len(new)] == new}
 
-    def _tip(self, slot: int, room: int) -> Tokens | None:
-        """Finds the first position on the worker's own path that has no answer yet."""
-        known, at = self._known[slot], Tokens()
-        while at in known:
-            if (best := known[at].best) is None or len(at) >= room:
-                return None
-            at += (best,)
-        return at
+    def _tips(self, slot: int, writing: Writing) -> list[Tokens]:
+        """Finds the likeliest positions that have no answer yet, and gives the likeliest first."""
+        known, places, tips = self._known[slot], [(1.0, Tokens())], []
+        while places:
+            chance, at = places.pop()
+            if at not in known:
+                tips.append((chance, at))
+            elif len(at) < writing.room:
+                tokens = known[at].chances
+                if writing.width == 1:
+                    tokens = dict.fromkeys(list(tokens)[:1], 1.0)
+                places += [
+                    (chance * share, (*at, token))
+                    for token, share in tokens.items()
+                    if chance * share >= _LEAST_CHANCE and token not in self._end_tokens
+                ]
+        return [at for _, at in nlargest(writing.width, tips)]
 
     def _unknown_part(self, path: Path) -> Path:
         is_known = [at in self._known[path.slot] for at in _positions(path)]
@@ -70,18 +97,20 @@ class Writer:
 
     def _run(self, paths: list[Path]) -> None:
         for path, (answers, _) in zip(paths, self._read(paths), strict=True):
+            params = self._reader.sequences[path.slot].params
             for at, answer in zip(_positions(path), answers, strict=True):
                 scores = self._wire.decode_candidates(answer)[0].scores if answer else {}
-                best = next(iter(scores), None)
-                goes_on = best is not None and best not in self._end_tokens
-                self._known[path.slot][at] = _Known(answer, best if goes_on else None)
+                self._known[path.slot][at] = _Known(answer, _chances(scores, params))
 
-    def _written(self, slot: int, tips: list[Tokens]) -> Written:
-        if not tips:
-            return Written((), b"")
-        lengths = range(len(tips[0]), len(tips[-1]) + 1)
-        answers = (self._known[slot][tips[-1][:length]].answer or b"" for length in lengths)
-        return Written(tips[0], b"".join(answers))
+    def _runs(self, slot: int, tips: list[Tokens]) -> list[Written]:
+        """Joins into one run the positions that follow each other by their best tokens."""
+        runs: dict[Tokens, Written] = {}  # The key is the position that would extend the run.
+        for at in tips:
+            answer, chances = self._known[slot][at]
+            if answer and chances:
+                start, earlier = runs.pop(at, (at, b""))
+                runs[*at, next(iter(chances))] = Written(start, earlier + answer)
+        return list(runs.values())
 
     def answer(self, paths: list[Path], writings: dict[int, Writing]) -> Outcome:
         """Answers the server's paths, and writes on in the same pass and in further ones."""
@@ -90,18 +119,19 @@ class Writer:
         for slot in {path.slot for path in paths} | writings.keys():
             self._follow_commits(slot)
         due = [part for part in map(self._unknown_part, paths) if part.wanted]
-        tips, passes = {slot: list[Tokens]() for slot in writings}, 0
+        added, passes = {slot: list[Tokens]() for slot in writings}, 0
         while True:
-            covered = {(path.slot, at) for path in due for at in _positions(path)}
             for slot, writing in writings.items():
-                tip = self._tip(slot, writing.room) if passes < writing.passes else None
-                if tip is not None and (slot, tip) not in covered:
-                    due.append(Path(slot, tip, 1))
-                    tips[slot].append(tip)
+                asked = {at for path in due if path.slot == slot for at in _positions(path)}
+                tips = self._tips(slot, writing) if passes < writing.passes else []
+                # The server's positions take their share of the pass's rows.
+                tips = [at for at in tips if at not in asked][: max(writing.width - len(asked), 1)]
+                due += [Path(slot, at, 1) for at in tips]
+                added[slot] += tips
             if not due:
                 break
             self._run(due)
             due, passes = [], passes + 1
         answers = [[self._known[p.slot][at].answer for at in _positions(p)] for p in paths]
-        written = {slot: self._written(slot, tips[slot]) for slot in writings}
+        written = {slot: self._runs(slot, added[slot]) for slot in writings}
         return Outcome(list(map(PathAnswers, answers)), written, passes)

@@ -1,5 +1,6 @@
 """The files of a federation: the coordinator's folder of keys, and each site's invitation."""
 
+import json
 import os
 import re
 import shlex
@@ -69,16 +70,16 @@ def read_secret[Kind: Credentials](path: Path, kind: type[Kind]) -> Kind:
     try:
         with path.open("rb") as file:
             mode, data = os.fstat(file.fileno()).st_mode, file.read(_LARGEST_FILE_BYTES)
-        # Mail programs and editors add a byte order mark, or change the encoding to UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        content = msgspec.json.decode(text, type=kind)
+        content = msgspec.convert(json.loads(data), kind)
         split_address(content.address)
         certificates.expiry_of(content.authority)
+        if isinstance(content, Invitation):
+            check_name(content.name)  # The site names its log after it.
         if not certificates.is_whole(content.identity):
             raise ValueError("its key does not match its certificate")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except ValueError, TypeError, msgspec.DecodeError:
+    except ValueError, TypeError, IndexError, RecursionError, msgspec.ValidationError:
         what = "an invitation" if kind is Invitation else "a coordinator's keys"
         raise InputError(f"{path} is damaged, or is not {what}.") from None
     if mode & 0o077:

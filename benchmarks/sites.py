@@ -62,14 +62,14 @@ def contest(makers, cases):
 
 
 def ranks(data):
-    rows = translations(data, 102)
-    batches = [[row | {"max_tokens": 16} for row in rows[start:96:3]] for start in range(3)]
+    rows = translations(data, 38)
+    batch = [row | {"max_tokens": 16} for row in rows[:32]]
     contest(
         {
-            "sites": lambda: Sites("0ms", [[model] for model in PAIR], draft=SMALL),
-            "ranks": lambda: Entrant({"workers": PAIR, "draft": SMALL}, trip="0ms"),
+            "sites": lambda: Sites("0ms", [[model] for model in PAIR]),
+            "ranks": lambda: Entrant({"workers": PAIR}, trip="0ms"),
         },
-        {"One sequence": [[row] for row in rows[96:]], "A batch of 32": batches},
+        {"One sequence": [[row] for row in rows[32:]], "A batch of 32": [batch]},
     )
 
 
@@ -93,8 +93,8 @@ def documents(data):
 
 def two_workers(data):
     """The coordinator's draft gets one thread, since the sites are at work on the same cores."""
-    calls = [[row] for row in translations(data, 9)]
-    for draft in (SMALL, "none"):
+    calls = [[row] for row in translations(data, 6)]
+    for draft in ("none", SMALL):
 
         def ours(dtype, draft=draft):
             sites = [[model, "--dtype", dtype] for model in PAIR]

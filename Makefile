@@ -2,8 +2,9 @@
 PYTHON ?= python$(shell cat .python-version)
 RANKS ?= 3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup run test check-gpu lint
+.PHONY: setup run test test-slow check-gpu lint
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
@@ -15,7 +16,10 @@ run: setup
 	$(BIN)/mpirun -n $(RANKS) $(BIN)/python -m specfed_mpi.run $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 # The GPU tests' essentials, then the benchmark's headline cases. Downloads nothing.
 check-gpu: setup

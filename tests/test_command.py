@@ -52,6 +52,7 @@ def test_bad_input_is_said_once(options, tmp_path):
     assert not list(tmp_path.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path):
     saboteur = (
         "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.host as worker\n"
@@ -71,6 +72,7 @@ def test_a_workers_exception_ends_the_job_and_a_slow_load_does_not(zoo, tmp_path
     assert "rank 1 on " in result.stderr and f"({zoo.workers[0]}): MemoryError" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_deadlock_ends_in_a_time_out(zoo, tmp_path):
     """The worker waits for a message that nobody sends, and so still beats."""
     saboteur = (
@@ -84,6 +86,7 @@ def test_a_deadlock_ends_in_a_time_out(zoo, tmp_path):
     assert result.returncode and "No rank has made progress" in result.stderr, result.stderr
 
 
+@pytest.mark.slow
 def test_one_ranks_failure_ends_the_others_downloads(zoo, tmp_path):
     stalled = (
         "import sys, time, specfed_mpi.run as run, specfed_mpi.worker.host as host\n"
@@ -98,6 +101,7 @@ def test_one_ranks_failure_ends_the_others_downloads(zoo, tmp_path):
 
 
 @pytest.mark.parametrize("mount", ["-o ro", "-o size=4k"], ids=["read-only", "full"])
+@pytest.mark.slow
 def test_kernels_run_where_they_cannot_be_cached(tmp_path, mount):
     if shell("unshare", "--mount", "true").returncode:
         pytest.skip("mounting needs root")
@@ -116,6 +120,7 @@ def test_kernels_run_where_they_cannot_be_cached(tmp_path, mount):
     assert result.stdout == "3.0\n", result.stderr
 
 
+@pytest.mark.slow
 def test_kills_stops_and_signals_lose_nothing(zoo, tmp_path):
     models = {"workers": zoo.workers, "draft": zoo.draft}
     tally = faults.campaign(models, tmp_path, trials=5, seed=0, samples=30, share_during_start=0)
@@ -126,6 +131,7 @@ def files_of(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
 
 
+@pytest.mark.slow
 def test_installed_outside_the_checkout(zoo, tmp_path):
     """The new environment borrows this one's libraries, but not its copy of the package."""
     project, environment = tmp_path / "project", tmp_path / "environment"
@@ -173,6 +179,7 @@ def test_installed_outside_the_checkout(zoo, tmp_path):
 
 
 @pytest.mark.skipif("TEST_MPIRUN" in os.environ, reason="the script is written for MPICH")
+@pytest.mark.slow
 def test_ranks_on_separate_networks_with_their_own_model_folders(zoo, world, tmp_path):
     if not shutil.which("tc") or shell("unshare", "--net", "--mount", "true").returncode:
         pytest.skip("network namespaces need root and iproute2")

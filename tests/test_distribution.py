@@ -73,6 +73,7 @@ def test_exact_follows_the_ensemble(world, job, place, filters):
 @pytest.mark.parametrize(
     ("weights", "filters"), [([0.7, 0.3], {}), ([1.5, -0.5], {}), ([1.5, -0.5], {"min_p": 0.1})]
 )
+@pytest.mark.slow
 def test_exact_follows_the_product(world, job, weights, filters):
     def chances(prefix=()):
         if len(prefix) == LENGTH or prefix[-1:] == (1,):
@@ -93,6 +94,7 @@ def test_exact_follows_the_product(world, job, weights, filters):
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 6, "top_p": 0.95}], ids=["", "filters"])
 @pytest.mark.parametrize("protocol", ["dense", "renormalize", "redistribute"])
+@pytest.mark.slow
 def test_the_papers_protocols_follow_their_estimate(world, job, protocol, filters):
     is_lossy = protocol != "dense"
     run = world.run(

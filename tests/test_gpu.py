@@ -304,6 +304,7 @@ def test_asking_for_the_gpu_tests_without_a_gpu_fails(pytestconfig, monkeypatch)
         conftest.pytest_configure(pytestconfig)
 
 
+@pytest.mark.slow
 def test_kernels_compile_for_real_gpus(tmp_path):
     """Triton brings its own assembler, so this needs no GPU."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

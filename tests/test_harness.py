@@ -225,6 +225,7 @@ def test_only_a_worker_whose_template_refuses_the_system_message_loses_it(wordy,
     ]
 
 
+@pytest.mark.slow
 def test_the_command_and_each_workers_own_template(zoo, tasks, tmp_path):
     command = [sys.executable, "-m", "specfed_mpi.harness", "--tasks", tasks[1][1], "--limit", "1"]
     command += [
@@ -243,6 +244,7 @@ def test_the_command_and_each_workers_own_template(zoo, tasks, tmp_path):
     assert float(sample["filtered_resps"][0][0]) == pytest.approx(wanted, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_on_bytes_each_worker_reads_its_own_tokens(model, tmp_path):
     other = tiny.save(tmp_path, tiny.build(), tiny.byte_tokenizer(text=tiny.TEXT[::-1]))
     with Ensemble(workers=[model, other], chat="off") as ensemble:

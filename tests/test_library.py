@@ -92,7 +92,7 @@ def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
 
         for prompts, keywords, message in [
             (["a"], {"temperature": -1}, "temperature"),
-            (["a"], {"response_format": {"type": "json_object"}}, "response_format"),
+            (["a"], {"best_of": 2}, "best_of"),
             (["a"], {"workers": ["x"]}, "give it to Ensemble"),
             (["a"], {"logit_bias": {999: 1}}, "token 999"),
             (["a", {"other": 1}], {}, r"prompts\[1\]"),
@@ -134,6 +134,7 @@ def test_calls_on_one_ensemble(zoo, world, tmp_path, capsys, monkeypatch):
         ensemble.generate("a")
 
 
+@pytest.mark.slow
 def test_a_notebook_sees_progress_and_outlives_a_dead_rank(zoo):
     cells = [
         f"from specfed_mpi import Ensemble\nensemble = Ensemble(workers={zoo.workers[:1]})",
@@ -154,6 +155,7 @@ def test_a_notebook_sees_progress_and_outlives_a_dead_rank(zoo):
     assert last[0].text == "alive []\n"
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_a_killed_owner(zoo):
     """A forked child keeps the owner's socket open."""
     code = (
@@ -191,6 +193,7 @@ raise SystemExit(7)
 """
 
 
+@pytest.mark.slow
 def test_a_script_under_mpirun_runs_on_rank_0_alone(zoo, tmp_path):
     arguments = json.dumps([zoo.workers, ENDLESS, str(tmp_path / "out")])
     command = [*MPIRUN, "-n", "3", sys.executable, "-c", SCRIPT, arguments]

@@ -14,7 +14,7 @@ import harness_tasks
 import pytest
 from mpi_jobs import ROOT, Run, flags, wait_until
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

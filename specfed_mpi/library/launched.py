@@ -25,7 +25,7 @@ _in_use = threading.Lock()
 @cache
 def server_link() -> MpiLink:
     """Returns on rank 0 alone. The others serve its ensembles until its script ends."""
-    prepare_environment()
+    prepare_environment(is_users_script=True)
     link = MpiLink(Settings().timeout, (stop := StopSignal()).wake)
     if link.rank:
         stop.install(signals=())

@@ -1,6 +1,7 @@
 """Prepares a rank's environment, and checks its launcher and the number of ranks."""
 
 import gc
+import multiprocessing
 import os
 import shlex
 import socket
@@ -54,12 +55,16 @@ def _is_on_one_machine() -> bool:
     return False
 
 
-def prepare_environment() -> None:
+def prepare_environment(is_users_script: bool = False) -> None:
     """Sets the variables that libraries read when they are imported, and MPI when it starts."""
     for name, value in (
         _ENVIRONMENT | (loopback_settings() if _is_on_one_machine() else {})
     ).items():
         os.environ.setdefault(name, value)
+    if not is_users_script:
+        # numba and tqdm make locks. Under any other start method, those give each rank a child
+        # process, and leave files in /dev/shm after a kill.
+        multiprocessing.set_start_method("fork", force=True)
 
 
 @contextmanager

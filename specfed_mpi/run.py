@@ -35,7 +35,6 @@ def _run_without_mpi(
         _show(error)
         return error.exit_code
     stop.ignore()
-    gc.freeze()
     return 0
 
 
@@ -96,7 +95,6 @@ def main(arguments: list[str]) -> int:
         link.abort(f"rank {link.rank} on {link.host} failed:\n{traceback.format_exc()}")
     link.close()
     stop.ignore()
-    gc.freeze()  # spares Python's shutdown a walk over torch's objects
     if exit_code:
         # At the first non-zero exit srun kills the other ranks, and then reports that signal.
         # So only rank 0 carries the job's code, and it leaves last.
@@ -106,4 +104,5 @@ def main(arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     # Never os._exit: MPICH signs off from its launcher in an exit handler.
+    # Nor gc.freeze: Triton would then list its objects as leaks.
     sys.exit(main(sys.argv[1:]))

@@ -78,7 +78,6 @@ def main(address: str, owner: str) -> None:
     else:
         _serve_owner(link, stop, address, elders)
     link.close()
-    gc.freeze()  # This spares Python's shutdown a walk over torch's objects.
 
 
 if __name__ == "__main__":

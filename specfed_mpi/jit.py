@@ -62,6 +62,13 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
         self._cache_file = IndexDataCacheFile(self.cache_path, name, (file_stamp, _source_stamp()))
         return name
 
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """Leaves out the closure, whose intrinsics get new ids in each process.
+
+        The files' names and stamps already cover the variant and the source.
+        """
+        return signature, codegen.magic_tuple()
+
     def _lock(self, name: str) -> None:
         """Takes a file lock, which the operating system frees if its holder dies."""
         path = Path(self.cache_path, f"{name}.lock")

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from numba import TypingError
 
 from specfed_mpi import jit
-from specfed_mpi.models.cpu import vectors
+from specfed_mpi.models.cpu import matmul, vectors
 from specfed_mpi.models.cpu.matmul import PackedMatrix, Packing
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -215,6 +215,17 @@ def test_a_kernel_is_compiled_again_when_another_source_changes(monkeypatch, dou
     assert (hits(), hits()) == (0, 2)
     monkeypatch.setattr(jit, "_source_stamp", lambda: "another")
     assert hits() == 0
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_the_integer_kernels_are_read_from_the_cache(monkeypatch, bits):
+    def product():
+        return PackedMatrix([torch.eye(64)], Packing(bits))(np.ones((1, 64), np.float32))
+
+    first, kernels = product(), matmul.integer_kernels.__wrapped__(bits)  # as a new process would
+    monkeypatch.setattr(matmul, "integer_kernels", lambda _: kernels)
+    np.testing.assert_array_equal(product(), first)
+    assert all(kernel.stats.cache_hits and not kernel.stats.cache_misses for kernel in kernels)
 
 
 def test_a_file_system_without_locks(monkeypatch, double):

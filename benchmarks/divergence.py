@@ -67,10 +67,11 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("engines", nargs="*", default=["ours:int16", "ours:int8"])
     parser.add_argument("--models", nargs="+", default=[MEDIUM, LARGE])
+    parser.add_argument("--every", type=int, default=1, help="takes one text in so many")
     options = parser.parse_args()
     for name in options.models:
         tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
-        pairs = list(texts(options.data, tokenizer))
+        pairs = list(texts(options.data, tokenizer))[:: options.every]
         truth = log_probabilities(plain(name, pairs), len(tokenizer))
         print(f"{name}, {len(truth)} positions", flush=True)
         for engine in options.engines:

@@ -1,4 +1,4 @@
-"""How often bfloat16 changes a token: python benchmarks/rounding.py DATA [run flags]
+"""How often 16 bits change a token: python benchmarks/rounding.py DATA [run flags]
 
 Once a token differs, the texts part ways, so each sample counts up to its first difference.
 """
@@ -6,12 +6,9 @@ Once a token differs, the texts part ways, so each sample counts up to its first
 import sys
 from pathlib import Path
 
-from common import patched, run_ours, workload
+from common import run_ours, workload
 
 from specfed_mpi.records.generations import read_generations
-
-# PyTorch's own kernels, as under --gpu-mode plain.
-PLAIN = patched("from specfed_mpi.models import loading; loading.choose_mode = lambda *_: 'plain'")
 
 
 def show(title, first, second):
@@ -25,9 +22,8 @@ def show(title, first, second):
 
 if __name__ == "__main__":
     flags = [*workload(Path(sys.argv[1]), "wmt14", 32), *sys.argv[2:]]
-    narrow = [*flags, "--dtype", "bfloat16"]
-    small_batch, whole = ["--batch-size", "4"], run_ours(narrow)
-    show("bfloat16 against float32", whole, run_ours([*flags, "--dtype", "float32"]))
-    show("bfloat16, batch 32 against 4", whole, run_ours(narrow + small_batch))
-    plain = (run_ours(narrow + extra, PLAIN) for extra in ([], small_batch))
-    show("bfloat16 in plain PyTorch, batch 32 against 4", *plain)
+    exact = run_ours([*flags, "--dtype", "float32"])
+    for dtype in ("int16", "bfloat16"):
+        rounded = [*flags, "--dtype", dtype]
+        show(f"{dtype} against float32", whole := run_ours(rounded), exact)
+        show(f"{dtype}, batch 32 against 4", whole, run_ours([*rounded, "--batch-size", "4"]))

@@ -26,7 +26,8 @@ class Case:
         self.title, (name, count, batch_size) = text, text.split(":")
         self.batch_size, count = int(batch_size), int(count)
         flags = workload(options.data, name, count * options.runs)
-        self.settings = settings = settings_of([*flags, "--workers", *options.workers])
+        flags += ["--max-new-tokens", str(options.new_tokens), "--workers", *options.workers]
+        self.settings = settings = settings_of(flags)
         tokens, self.end = read_prompts(settings)
         self.length = len(tokens[-1][1]) + settings.max_new_tokens
         prompts = list(Selection(settings))
@@ -73,6 +74,7 @@ def main():
     parser.add_argument("--peers", nargs="*", default=["B:float32"], help="such as CB:float16")
     parser.add_argument("--workers", nargs=2, default=[MEDIUM, LARGE])
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--new-tokens", type=int, default=48)
     options = parser.parse_args()
     cases = [Case(text, options) for text in options.cases]
     warm_up = Case("stories:1:1", options)

@@ -1,9 +1,12 @@
 """Which arithmetic `--dtype auto` takes on a CPU, and what a job then promises."""
 
 import json
+import tarfile
+from pathlib import Path
 
 import pytest
 import tiny
+from make_released import ARCHIVE, JOBS, RELEASES
 from runners import loaded
 
 from specfed_mpi.models import loading
@@ -28,7 +31,6 @@ def test_a_toy_model_stays_in_float32(zoo):
     ("family", "options", "arithmetic"),
     [
         ("llama", {}, "int16"),
-        ("llama", {"is_audited": True}, "float32"),
         ("llama", {"dtype": "float32"}, "float32"),
         ("gpt2", {}, "int16"),
         ("qwen3_moe", {}, "float32"),
@@ -48,9 +50,17 @@ def test_the_draft_and_the_batch_change_no_token(any_size, world, zoo):
     assert [row["logprobs"] for row in plain.rows] == [row["logprobs"] for row in guessed.rows]
 
 
-def test_a_run_that_began_in_float32_goes_on_in_it(request, world, zoo):
-    begun = world.run(**zoo.job, limit=2)
-    request.getfixturevalue("any_size")
-    resumed = world.run(**zoo.job, out=begun.folder)
+@pytest.mark.parametrize("version", RELEASES)
+def test_a_released_run_goes_on_in_float32(any_size, world, version, tmp_path, monkeypatch):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    resumed = world.run(**JOBS["raw"], out=Path(str(version), "raw-stopped"))
     assert arithmetics(resumed) == ["float32", "float32"]
-    assert len(resumed.rows) == len(zoo.prompts)
+    assert resumed.rows[2:] == world.run(**JOBS["raw"], dtype="float32").rows[2:] != []
+    assert arithmetics(world.run(**JOBS["raw"], limit=1)) == ["int16", "int16"]
+
+
+def test_an_audit_stays_in_float32(any_size, world, zoo):
+    run = world.run(**zoo.job | {"protocol": "dense", "max_new_tokens": 2}, audit_k=[3])
+    assert arithmetics(run) == ["float32", "float32"]

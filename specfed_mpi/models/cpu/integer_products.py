@@ -23,7 +23,8 @@ from specfed_mpi.models.cpu.vectors import LINE, PANEL, unpack
 FORMATS: dict[int, type[IntegerFormat]] = {8: Int8, 16: Int16}
 _LEAD = 4096  # Weights are prefetched at least this many words before their use.
 
-Floats, Words = NDArray[np.float32], NDArray[np.int32]
+type Floats = NDArray[np.float32]
+type Words = NDArray[np.int32]
 
 
 def _intrinsic(form: type[IntegerFormat], method: str) -> Any:
@@ -89,10 +90,10 @@ def integer_kernels(bits: int) -> IntegerKernels:
         tiles = max(-(-rows // tile_rows), 1 + (rows > lone_rows))
         levels = np.empty((blocks, rows, input_words), np.int32)
         for number in parallel_range(rows):
-            row = np.int64(number)
+            index = np.int64(number)
             for block in range(blocks):
-                target = (block * rows + row) * input_words
-                quantise_inputs((size, (inputs, row * width + block * size), (levels, target)))
+                target = (block * rows + index) * input_words
+                quantise_inputs((size, (inputs, index * width + block * size), (levels, target)))
         # A block of weights stays in the nearest cache while all tiles use it. Meanwhile each tile
         # fetches its share of a later block, which hides memory behind arithmetic.
         lead, stride = _LEAD + (tiles > 1) * block_words, -(-LINE // tiles)

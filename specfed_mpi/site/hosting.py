@@ -31,6 +31,12 @@ from specfed_mpi.transport.sites.frames import (
 from specfed_mpi.worker.indexing import Indexing, documents_config
 
 
+def think_block(encoder: PromptEncoder, conversation: Conversation) -> str:
+    """Returns the open or empty think block that the rendered prompt ends with, if any."""
+    block = THINK_BLOCK.search(encoder.render(conversation))
+    return block[0] if block else ""
+
+
 def _outline(card: Card) -> TemplateOutline | None:
     encoder, decode = PromptEncoder(card, True, datetime.now()), Decoder(card.tokenizer)
     if not encoder.template:
@@ -39,8 +45,11 @@ def _outline(card: Card) -> TemplateOutline | None:
     space = encoder.space_before_text(
         question, encoder.encode(question), lambda tokens: decode(tokens).encode()
     )
-    block = THINK_BLOCK.search(encoder.render(question))
-    return TemplateOutline(space, block[0] if block else "", signs_in(encoder.template))
+    usual, on, off = (
+        think_block(encoder, replace(question, arguments=arguments))
+        for arguments in ({}, {"enable_thinking": True}, {"enable_thinking": False})
+    )
+    return TemplateOutline(space, (usual, on, off), signs_in(encoder.template))
 
 
 def _public_card(card: Card) -> PublicCard:

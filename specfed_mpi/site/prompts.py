@@ -11,7 +11,7 @@ from specfed_mpi.models.passes.cache import Tokens
 from specfed_mpi.models.text.chat import PromptEncoder
 from specfed_mpi.models.text.decoding import Decoder
 from specfed_mpi.prompts.conversations import Conversation
-from specfed_mpi.site.hosting import HostedModel
+from specfed_mpi.site.hosting import HostedModel, think_block
 from specfed_mpi.site.logbook import Logbook
 from specfed_mpi.transport.messages import Found, Search, SearchPrompt
 from specfed_mpi.transport.sites.frames import quoted, require
@@ -61,6 +61,13 @@ class SiteRetriever(Retriever):
             self._stand_in = prompt[1:], PromptEncoder(self._hosted.stand_in, *prompt[1:])
         stand_in, real = self._stand_in[1], self._encoder_for(prompt)
         conversation, decode = prompt.conversation, self._decoder
+        assumed, actual = (think_block(one, conversation).split() for one in (stand_in, real))
+        # An unexpected empty block does no harm, since the reply may then skip its reasoning.
+        if actual != assumed and (assumed or actual == ["<think>"]):
+            raise InputError(
+                "Its template turns reasoning on or off in a way that the coordinator cannot "
+                "foresee. Use the argument enable_thinking alone."
+            )
         if list(tokens) == stand_in.encode(conversation):
             return tuple(real.encode(conversation))
         if (healed := stand_in.heal(conversation, decode)) and list(tokens) == healed[0]:

@@ -30,12 +30,13 @@ _STAND_IN = (
     "{{ value | tojson }}{% endfor %}"
     "[{{ message.role }}]{% if message.role == 'assistant' %}{{ SPACE }}{% endif %}"
     "{{ message.content }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{{ THINK }}{% endif %}"
+    "{% if add_generation_prompt %}[assistant]"
+    "{{ THINK[0 if enable_thinking is undefined else 1 if enable_thinking else 2] }}{% endif %}"
 )
 
 
 def _stand_in(outline: TemplateOutline) -> str:
-    space, think = json.dumps(outline.reply_space), json.dumps(outline.think_block)
+    space, think = json.dumps(outline.reply_space), json.dumps(outline.think_blocks)
     # Only the known signs are kept, so that none of the site's text can end the comment.
     comment = f"{{# {signs_in(outline.signs)} #}}"
     return comment + _STAND_IN.replace("SPACE", space).replace("THINK", think)

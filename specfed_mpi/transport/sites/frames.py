@@ -25,6 +25,7 @@ THINK_BLOCK = re.compile(r"(<think>\s{0,8})?(</think>\s{0,8})?\Z")
 
 Text = Annotated[str, Meta(max_length=1000)]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{8,64}\Z")]
+ThinkBlock = Annotated[str, Meta(pattern=rf"\A{THINK_BLOCK.pattern}")]
 Count = Annotated[int, Meta(ge=0, le=2**48)]
 Positive = Annotated[int, Meta(ge=1, le=2**48)]
 TokenName = Literal["bos", "eos", "unk", "sep", "pad", "cls", "mask"]
@@ -34,8 +35,9 @@ class TemplateOutline(Struct, frozen=True):
     """All that the coordinator learns of a site's chat template."""
 
     reply_space: Annotated[str, Meta(pattern=r"\A\s{0,8}\Z")]  # It puts this before a reply.
-    # Its generation prompt ends with this open or empty think block.
-    think_block: Annotated[str, Meta(pattern=rf"\A{THINK_BLOCK.pattern}")]
+    # Its generation prompt ends with these open or empty think blocks, where the template's
+    # argument `enable_thinking` is absent, true and false.
+    think_blocks: tuple[ThinkBlock, ThinkBlock, ThinkBlock]
     signs: Text  # These show which of the known formats it has for reasoning and tool calls.
 
 

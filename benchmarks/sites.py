@@ -62,14 +62,16 @@ def contest(makers, cases):
 
 
 def ranks(data):
-    rows = translations(data, 38)
-    batch = [row | {"max_tokens": 16} for row in rows[:32]]
+    batched = [row | {"max_tokens": 16} for row in translations(data, 96)]
     contest(
         {
             "sites": lambda: Sites("0ms", [[model] for model in PAIR]),
             "ranks": lambda: Entrant({"workers": PAIR}, trip="0ms"),
         },
-        {"One sequence": [[row] for row in rows[32:]], "A batch of 32": [batch]},
+        {
+            "One sequence": [[row] for row in translations(data, 38)[32:]],
+            "A batch of 32": [batched[start::3] for start in range(3)],
+        },
     )
 
 
@@ -172,7 +174,7 @@ def scaling(data):
     models = [toy_model(folder, nudge) for nudge in range(4)]
     flags = ["--prompt", "the fox", "--samples", "8", "--gamma", "0", "--max-new-tokens", "150"]
     flags += ["--logit-bias", '{"1": -100}', "--batch-size", "8"]
-    for count in (2, 4, 8, 16, 32):
+    for count in (2, 8, 32):
         with closing(Network("0ms", count)) as network:
             for host in range(1, count + 1):
                 network.start_site(host, models[host % 4], "--cache-tokens", "4096")

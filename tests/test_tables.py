@@ -2,12 +2,15 @@
 
 import json
 import pickle
+from decimal import Decimal
 from typing import Literal
 from unittest import mock
+from uuid import uuid4
 
 import datasets
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from mpi_jobs import LocalRanks
 from pydantic import BaseModel, Field, field_validator
@@ -58,6 +61,18 @@ def test_a_dataset_keeps_its_features_beside_a_teachers_arrays(ensemble):
         assert np.array_equal(data.with_format("numpy")[0][name], array)
         assert np.array_equal(scores.to_pandas()[name][0], array)
     assert scores[0].teacher["top_ids"].shape == (len(scores[0].teacher["input_ids"]), 3)
+
+
+def test_a_series_keeps_its_index_and_an_arrow_table_its_values(ensemble):
+    table = ensemble.generate(pd.Series(["a", "b"], [7, 3], name="text")).to_pandas()
+    assert table["input_text"].to_dict() == table["prompt"].to_dict() == {7: "a", 3: "b"}
+    columns = {"item": ["a", "b"], "price": [Decimal("1.50")] * 2, "id": [2**60 + 1, None]}
+    results = ensemble.generate(pa.table(columns), template="{item} at {price}")
+    assert (results[0].prompt, results[0].id) == ("a at 1.50", 2**60 + 1)
+    assert results.to_dataset().select_columns(list(columns)).to_dict() == columns
+    assert results.to_pandas()["id"][0] == 2**60 + 1
+    key = uuid4()
+    assert ensemble.generate([{"prompt": "a", "key": key}]).to_dataset()[0]["key"] == str(key)
 
 
 def test_rows_of_any_shape(ensemble):

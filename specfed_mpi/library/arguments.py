@@ -3,14 +3,16 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from specfed_mpi.command_line import overridden, settings_from
 from specfed_mpi.errors import InputError
 from specfed_mpi.library.schemas import Models, is_model, schema_of
-from specfed_mpi.library.sources import Source, is_data_frame, is_data_set
+from specfed_mpi.library.sources import Source, as_data_frame, is_data_set, is_series
 from specfed_mpi.prompts.row_settings import UNSUPPORTED, respelled
 from specfed_mpi.settings import Settings, generation_settings, group_of
 
@@ -36,6 +38,8 @@ def _as_data(models: Models, value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Decimal | UUID):  # A table from a database has these.
+        return str(value)
     if is_model(value):
         return schema_of(value, models)
     for method in ("tolist", "model_dump", "isoformat"):  # arrays, OpenAI's messages, dates
@@ -85,8 +89,10 @@ def _call(base: dict[str, Any], prompts: Any, keywords: dict[str, Any], extra: s
         raise InputError("Give either prompts or a dataset.")
     if isinstance(prompts, os.PathLike):
         values["prompts"] = os.fspath(prompts)
-    elif is_data_frame(prompts):
-        rows = _plain(prompts.to_dict("records"), models)
+    elif is_series(prompts):
+        rows, prompts = _plain(list(prompts), models), prompts.to_frame(prompts.name or "prompt")
+    elif (frame := as_data_frame(prompts)) is not None:
+        rows, prompts = _plain(frame.to_dict("records"), models), frame
     elif isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
         prompts = prompts if is_data_set(prompts) else list(prompts)
         rows = _plain(list(prompts), models)

@@ -9,7 +9,24 @@ from specfed_mpi.errors import InputError
 
 
 def is_data_frame(value: Any) -> bool:
-    return hasattr(value, "to_dict") and hasattr(value, "columns")
+    return hasattr(value, "iloc") and value.ndim == 2
+
+
+def is_series(value: Any) -> bool:
+    return hasattr(value, "iloc") and value.ndim == 1
+
+
+def as_data_frame(value: Any) -> Any:
+    """Gives a table of pandas, Arrow or polars as pandas' frame, and None for any other value."""
+    if is_data_frame(value):
+        return value
+    if not (hasattr(value, "columns") and hasattr(value, "__arrow_c_stream__")):
+        return None
+    import pandas as pd
+    import pyarrow as pa
+
+    # pandas' own types would turn a column of integers with a gap into floats.
+    return pa.table(value).to_pandas(types_mapper=pd.ArrowDtype)
 
 
 def is_data_set(value: Any) -> bool:
@@ -26,7 +43,7 @@ class Source:
     def __init__(self, rows: Any = None, given: dict[str, Any] | None = None) -> None:
         """`rows` is a list, a data frame or a `Dataset`. Or else `given` names where they are."""
         # The caller may go on to sort or change a frame in place.
-        self._rows = rows.copy() if hasattr(rows, "iloc") else rows
+        self._rows = rows.copy() if is_data_frame(rows) else rows
         self._given = given or {}
         self._version = _version_of(self._given.get("prompts"))
 

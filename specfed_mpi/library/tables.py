@@ -6,6 +6,7 @@ In each function, `positions` says which of the input's `rows` each result came 
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -56,14 +57,22 @@ def _as_json(values: Iterable[Any]) -> list[str | None]:
     return [None if v is None else json.dumps(v, ensure_ascii=False, default=plain) for v in values]
 
 
+def _pandas(values: list[Any]) -> Any:
+    """pandas would turn integers with a gap into floats, which rounds a large id."""
+    has_gap = any(value is None for value in values)
+    is_whole = all(type(value) is int for value in values if value is not None)
+    return pd.Series(values, dtype=object if has_gap and is_whole else None).array
+
+
 def data_frame(rows: Any, positions: list[int], results: Columns) -> Any:
     """A frame that was the input keeps its index and its columns' types."""
     if is_data_frame(rows):
         inputs = rows.iloc[positions]
     else:
-        inputs = pd.DataFrame(_input_columns(rows, positions), index=range(len(positions)))
+        columns = {name: _pandas(v) for name, v in _input_columns(rows, positions).items()}
+        inputs = pd.DataFrame(columns, index=range(len(positions)))
     names = _new_names(list(inputs.columns), inputs.__getitem__, results)
-    added = {name: pd.Series(values).array for name, values in results.items()}
+    added = {name: _pandas(values) for name, values in results.items()}
     return inputs[list(names)].rename(columns=names).assign(**added)
 
 
@@ -72,7 +81,8 @@ def _arrow(values: list[Any]) -> Any:
     try:
         if any(isinstance(value, np.ndarray) and value.ndim == 2 for value in values):
             return arrow_column(values)
-        return pa.array(values, from_pandas=True)
+        # `datasets` has no type for a UUID.
+        return pa.array([str(v) if isinstance(v, UUID) else v for v in values], from_pandas=True)
     except pa.ArrowException, OverflowError:
         return pa.array(_as_json(values))
 

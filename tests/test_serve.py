@@ -5,16 +5,18 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import openai
 import oracle
 import psutil
 import pytest
 import serving
+import site_rig
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mpi_jobs import ROOT, Run, wait_until
+from mpi_jobs import ROOT, LocalRanks, Run, wait_until
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -29,6 +31,7 @@ from specfed_mpi.settings import REQUEST_SETTINGS, SPELLINGS
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "the fox"}], "max_tokens": 3}
 ENDLESS = {"max_tokens": 450, "logit_bias": {"1": -100, "2": -100}}
+IDLE_SECONDS = 10**6
 
 
 @pytest.fixture(scope="class")
@@ -163,14 +166,23 @@ class TestRequests:
         assert has_open(0) and wait_until(lambda: all(engine.is_idle for engine in engines), 2)
         assert served.metric("specfed_requests_total", status="499") == 2
 
-    def test_a_fault_fails_the_running_requests_and_no_later_one(self, served, engines):
+    @pytest.mark.parametrize(
+        ("place", "fault"),
+        [
+            ("worker.responder.Responder.respond", KeyError("secret")),
+            ("worker.responder.Responder.respond", InputError("secret")),
+            ("job.rows.RowMaker.generated", KeyError("secret")),
+        ],
+    )
+    def test_a_fault_fails_the_running_requests_and_no_later_one(
+        self, served, engines, place, fault
+    ):
         stream = served.chat("a", stream=True, **ENDLESS)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("specfed_mpi.worker.responder.Responder.respond", lambda *_: 1 / 0)
+        with mock.patch(f"specfed_mpi.{place}", side_effect=fault):
+            status, message = error_of(served.http.post(CHAT, json=HELLO))
+            assert status == 500 and "secret" not in message
             with pytest.raises(openai.APIError, match="log has the cause"):
                 list(stream)
-            status, message = error_of(served.http.post(CHAT, json=HELLO | {"stream": True}))
-            assert status == 500 and "Traceback" not in message
         assert served.chat("a").choices
 
     @pytest.mark.parametrize(
@@ -281,7 +293,11 @@ def test_a_key_sources_and_a_folder_that_grows_over_restarts(world, tmp_path, mo
         assert [served.http.get(path).status_code for path in ("/metrics", "/health")] == [401, 200]
         first = served.chat(question, n=2, extra_headers={"Host": "node7:8000"})
         assert first.choices[0].sources == [{"worker": 0, "name": "water.md"}]
-    with serving.in_process(**options) as served:
+    with (
+        serving.in_process(**options) as served,
+        mock.patch("specfed_mpi.job.recorder.time") as clock,
+    ):
+        clock.perf_counter = lambda: time.perf_counter() + IDLE_SECONDS
         *_, last = served.chat(question, stream=True)
         assert last.choices[0].sources == first.choices[0].sources
     run = Run(tmp_path / "out")
@@ -292,6 +308,7 @@ def test_a_key_sources_and_a_folder_that_grows_over_restarts(world, tmp_path, mo
     ]
     assert [row["text"] for row in run.rows[:2]] == [c.message.content for c in first.choices]
     assert run.table("rounds")["committed_tokens"].sum() == run.summary["generated_tokens"] == 15
+    assert run.summary["generation_seconds"] < IDLE_SECONDS
     assert len(report.load_run(run.folder).generations) == 3
     assert "holds another run" in world.refusal(**options)
     with pytest.raises(InputError, match="--seed was 0"), serving.in_process(**options, seed=1):
@@ -308,6 +325,29 @@ def test_a_key_sources_and_a_folder_that_grows_over_restarts(world, tmp_path, mo
         assert "No space left" in str(served.error)
 
 
+def test_news_of_a_site_goes_to_the_log_and_its_absence_is_no_bad_request(
+    zoo, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(serving, "LocalRanks", lambda given: LocalRanks(given, 2))
+    keys, is_away = site_rig.make_federation(tmp_path / "keys", "north"), False
+
+    def away(_, reply):
+        if is_away:
+            raise site_rig.Cut
+        return reply
+
+    invitation = site_rig.invitation_of(keys, "north")
+    site = site_rig.Site(invitation, site_rig.host(zoo.workers[1], "north"), tmp_path / "log", away)
+    options = {"workers": [zoo.workers[0], "site:north"], "federation": keys, "timeout": 1}
+    with site_rig.running(site), serving.in_process(**options, min_workers=1) as served:
+        assert served.chat("a", max_tokens=3).choices[0].took_part == [0, 1]
+        is_away = True
+        assert served.chat("a", max_tokens=3).choices[0].took_part == [0]
+        assert "site:north is out" in capsys.readouterr().err
+        assert error_of(served.http.post(CHAT, json=HELLO | {"weights": [0, 1]}))[0] == 500
+        assert "A site is absent" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("timeout", "interrupts"), [(1, 1), (300, 2)])
 def test_a_request_that_outlasts_the_stop_gets_an_error(zoo, engines, timeout, interrupts):
     with serving.in_process(workers=zoo.workers[:1], timeout=timeout, gamma=0) as served:
@@ -319,6 +359,7 @@ def test_a_request_that_outlasts_the_stop_gets_an_error(zoo, engines, timeout, i
     assert not served.error
 
 
+@pytest.mark.slow
 def test_a_signal_lets_requests_finish_and_a_dead_rank_ends_the_server(zoo, tmp_path):
     options = {"workers": zoo.workers[:1], "batch_size": 1, "gamma": 0}
     with (
@@ -331,9 +372,9 @@ def test_a_signal_lets_requests_finish_and_a_dead_rank_ends_the_server(zoo, tmp_
         assert launched.wait(30) == 0, launched.stdout.read()
         assert Run(tmp_path / "out").summary["generated_tokens"] == 900
 
-        stream = serving.when_ready(alone).chat("a", n=1000, stream=True, **ENDLESS)
-        ranks = [p for p in psutil.Process(alone.pid).children(True) if not p.children()]
-        ranks[-1].kill()
+        stream = serving.when_ready(alone).chat("a", n=20, stream=True, **ENDLESS)
+        descendants = psutil.Process(alone.pid).children(recursive=True)
+        [p for p in descendants if "specfed_mpi.library.host" in p.cmdline()][-1].kill()
         with pytest.raises(openai.APIError, match="A rank has died"):
             list(stream)
         assert alone.wait(30) == 1 and "A rank has died" in alone.stdout.read()

@@ -30,6 +30,10 @@ class Recorder:
         self._critical_path = critical_path
         self._flush_seconds, self._round_began = 0.0, time.perf_counter()
 
+    def end_pause(self) -> None:
+        """Keeps the time since the last round out of the next one, as the engine was idle."""
+        self._round_began = time.perf_counter()
+
     def record(self, finished: list[SampleRows], report: RoundReport | None) -> None:
         began = time.perf_counter()
         if finished:

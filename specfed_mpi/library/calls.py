@@ -42,6 +42,10 @@ class Event(NamedTuple):
 Listener = Callable[[Event | None], object]  # None means that rank 0 will answer no more.
 
 
+def show_note(note: str) -> None:
+    print(note, end="", file=sys.stderr, flush=True)
+
+
 class Caller:
     def __init__(self, send: Callable[[Call], object]) -> None:
         self._send, self._numbers = send, count()
@@ -86,7 +90,7 @@ class Caller:
         with self.calling(inbox.put, method, *arguments):
             while not self._why_ended and (event := inbox.get()):
                 if event.kind == "note":
-                    print(event.value, end="", file=sys.stderr, flush=True)
+                    show_note(event.value)
                 elif event.kind == "output":
                     yield event.value
                 elif event.kind == "error":
@@ -147,6 +151,7 @@ class CallServer:
 
     def _step(self, engine: Engine) -> None:
         outcome: list[Update] | Exception
+        self._current = next(iter(self._tasks), -1)  # A step's notes need a call that is running.
         try:
             outcome = engine.step()
         except Exception as error:

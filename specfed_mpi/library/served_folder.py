@@ -71,6 +71,9 @@ class ServedFolder:
         self.next_index = max((index + 1 for index, _ in log.earlier), default=0)
         self._failure: str | None = None
 
+    def end_pause(self) -> None:
+        self._recorder.end_pause()
+
     def record(self, samples: list[SampleRows], report: RoundReport | None) -> None:
         if not self._failure:  # Nothing may follow a line that was cut short.
             try:

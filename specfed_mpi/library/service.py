@@ -6,7 +6,7 @@ from datetime import date, datetime
 from itertools import count
 from typing import TYPE_CHECKING
 
-from specfed_mpi.errors import InputError, JobEnd, Stopped
+from specfed_mpi.errors import InputError, JobEnd
 from specfed_mpi.job.console import Console
 from specfed_mpi.job.driving import Task, row_maker
 from specfed_mpi.job.notes import notes
@@ -33,7 +33,7 @@ class _Answer:
 
     open_ids: set[int] = field(default_factory=set)
     unsent: list[Output] = field(default_factory=list)
-    failure: JobEnd | None = None
+    failure: Exception | None = None
 
 
 @dataclass(eq=False)
@@ -96,6 +96,8 @@ class Service:
     ) -> Task[None]:
         """Sends each step's output. Closing the task, or any sample's failure, aborts the rest."""
         answer = _Answer()
+        if self._folder and self._engine.is_idle:
+            self._folder.end_pause()
         try:
             for number, request in enumerate(self._requests(prompts)):
                 request.streams = streams
@@ -103,10 +105,7 @@ class Service:
                 first = number * len(request.samples)
                 self._open[request_id] = _Choices(answer, first, request.reply)
             while answer.open_ids:
-                updates = yield self._engine
-                if updates is not self._last_updates:  # Every task is given the same list.
-                    self._last_updates = updates
-                    self._hand_out(updates)
+                yield from self._step()
                 if answer.failure:
                     raise answer.failure
                 if answer.unsent:
@@ -117,13 +116,27 @@ class Service:
                 del self._open[request_id]
                 self._engine.abort(request_id)
 
+    def _step(self) -> Task[None]:
+        """Every task is given the same updates, and the first hands them out for all."""
+        try:
+            updates = yield self._engine
+        except InputError as error:  # A whole step's failure is not the fault of any one client.
+            raise JobEnd(str(error)) from None
+        if updates is not self._last_updates:
+            self._last_updates, answers = updates, [one.answer for one in self._open.values()]
+            try:
+                self._hand_out(updates)
+            except Exception as error:  # The others would wait for ever for a lost update.
+                for answer in answers:
+                    answer.failure = error
+
     def _hand_out(self, updates: list[Update]) -> None:
         """Gives each answer its part of a step, and records the step with one write to the disk."""
         from specfed_mpi.engine.rounds import RoundReport
         from specfed_mpi.engine.updates import NewText
         from specfed_mpi.sequences.sequence import Generation
 
-        samples, report, answers = [], None, [one.answer for one in self._open.values()]
+        samples, report = [], None
         for update in updates:
             if isinstance(update, RoundReport):
                 report = update
@@ -133,16 +146,12 @@ class Service:
                 samples.append(self._rows.generated(result))
                 (choices := self._open[update.request_id]).finish(result.sample, samples[-1].row)
                 if result.error:
-                    kind = JobEnd if result.has_bad_logits else InputError
+                    kind = JobEnd if result.has_bad_logits or update.lacks_a_site else InputError
                     choices.answer.failure = kind(result.error)
                 if update.is_last:
                     self._open.pop(update.request_id).answer.open_ids.remove(update.request_id)
-        try:
-            if self._folder:
-                self._folder.record(samples, report)
-        except Stopped as error:
-            for answer in answers:
-                answer.failure = Stopped(str(error))
+        if self._folder:
+            self._folder.record(samples, report)
 
     def close(self) -> None:
         if self._folder:

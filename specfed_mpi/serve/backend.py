@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from specfed_mpi.errors import InputError, Stopped, printable
-from specfed_mpi.library.calls import Caller, Event
+from specfed_mpi.library.calls import Caller, Event, show_note
 from specfed_mpi.library.outputs import Done, Output
 from specfed_mpi.records.openai_format import usage
 from specfed_mpi.serve.errors import ApiError, client_left
@@ -47,6 +47,9 @@ class Backend:
         loop, inbox = asyncio.get_running_loop(), _Inbox()
 
         def listen(event: Event | ApiError | None) -> None:
+            if isinstance(event, Event) and event.kind == "note":  # One may be about a site.
+                show_note(event.value)
+                return
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(inbox.put_nowait, event)
 

@@ -9,7 +9,7 @@ from typing import Any
 import uvicorn
 
 from specfed_mpi.command_line import settings_from
-from specfed_mpi.errors import JobEnd
+from specfed_mpi.errors import JobEnd, Stopped
 from specfed_mpi.library.calls import result_of
 from specfed_mpi.library.ranks import start_ranks
 from specfed_mpi.serve.access import bound_socket
@@ -32,9 +32,12 @@ class _Http(uvicorn.Server):
         config.timeout_graceful_shutdown = round(patience_seconds) + _LAST_WORDS_SECONDS
         super().__init__(config)
         self._backend, self._patience_seconds, self._has_given_up = backend, patience_seconds, False
+        self.has_ended = False
 
     def handle_exit(self, sig: int, frame: object) -> None:
         """Only Ctrl-C counts twice, since a scheduler's one SIGTERM may arrive by two ways."""
+        if self.has_ended and sig == signal.SIGINT:  # Rank 0 may be waiting for a site.
+            raise Stopped("Stopped at once. A later server with the same --out finishes a folder.")
         if self.should_exit and sig == signal.SIGINT:
             self.force_exit, self._has_given_up = self._has_given_up, True
             self._backend.give_up()
@@ -82,6 +85,7 @@ class Server:
     def run(self) -> None:
         with closing(self._ranks):
             self.http.run([self._socket])
+            self.http.has_ended = True
             result_of(self._ranks.call("end_service"))  # After a rank's death, this says why.
             if self._backend.has_failed:
                 raise JobEnd("The server has ended after a fault.")

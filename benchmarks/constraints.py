@@ -24,7 +24,7 @@ from specfed_mpi.grammars.lexicon import TokenLexicon
 
 WALKS, LONGEST_WALK = 3, 1500
 RUNS = 3
-CALLS = {"one": (1, 9), "batch": (16, 48)}  # Each case has the prompts of a call, and of all.
+CALLS = {"one": (1, 9), "batch": (32, 96)}  # Each case has the prompts of a call, and of all.
 FIELDS = {
     "main_subject": {"type": "string"},
     "location": {"type": "string"},

@@ -104,6 +104,15 @@ def test_any_draft_and_batch_gives_the_oracles_tokens(zoo, drafting):
     bench.assert_empty()
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_gpu_gives_the_oracles_tokens(zoo):
+    bench, cases = Bench(zoo, max_new_tokens=LIMIT, gamma=3, device="cuda", dtype="float32"), range(8)
+    assert [one.symbols for one in bench.run(case_rows(cases))] == [
+        true_tokens(tuple(zoo.workers), case) for case in cases
+    ]
+
+
 def test_tempered_models_keep_their_shares_however_small(zoo):
     bench = Bench(zoo, max_new_tokens=LIMIT, temperature_on="models", temperature=0.02)
     assert [one.symbols for one in bench.run(case_rows([0, 7]))] == [

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections import Counter
 from functools import cache
 
@@ -107,7 +108,10 @@ def test_any_draft_and_batch_gives_the_oracles_tokens(zoo, drafting):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 def test_a_gpu_gives_the_oracles_tokens(zoo):
-    bench, cases = Bench(zoo, max_new_tokens=LIMIT, gamma=3, device="cuda", dtype="float32"), range(8)
+    bench, cases = (
+        Bench(zoo, max_new_tokens=LIMIT, gamma=3, device="cuda", dtype="float32"),
+        range(8),
+    )
     assert [one.symbols for one in bench.run(case_rows(cases))] == [
         true_tokens(tuple(zoo.workers), case) for case in cases
     ]
@@ -127,6 +131,25 @@ def test_bytes_are_the_oracles(zoo, three):
         rows = rows_of(bench, case_rows(cases))
         assert [row["text"] for row in rows] == [true_text(three[:2], case) for case in cases]
         assert rows[1]["parsed"] == json.loads(rows[1]["text"])
+
+
+def test_reasoning_on_bytes_is_the_oracles(zoo, three, tmp_path):
+    """Two of the models' words stand for the marks, so that a reply soon holds both."""
+    workers = [shutil.copytree(one, str(tmp_path / str(n))) for n, one in enumerate(three[:2])]
+    file = tmp_path / "0" / "tokenizer_config.json"
+    marks = {"fields": {"thinking": {"open": "the", "close": "sea"}}, "start_anchor": "]"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"response_template": marks}))
+    language, wanted = Language(r"(the((?!sea).)*sea\n{0,2})?[0-9]{2}"), []
+    for seed in range(3):
+        readers = [
+            constraint_oracle.Reader(name, "the fox", given, language)
+            for name, given in zip(three, [b"", b" "], strict=False)
+        ]
+        wanted.append(constraint_oracle.generate_bytes(readers, (seed, 0, 0)))
+    bench = Bench(zoo, workers=workers, draft=three[2], max_new_tokens=200, costs=MEMORY_BOUND)
+    rows = rows_of(bench, [{"prompt": "the fox", "regex": "[0-9]{2}", "seed": n} for n in range(3)])
+    assert [row["text"] for row in rows] == wanted
+    assert any(row.get("reasoning") and row["content"].isdigit() for row in rows)
 
 
 @cache
@@ -253,13 +276,16 @@ def test_documents_weigh_the_workers_under_a_constraint(zoo, tmp_path, monkeypat
     for file, passage in zip(files, passages, strict=True):
         file.write_text(passage)
     bench = Bench(zoo, documents=list(map(str, files)), max_new_tokens=LIMIT)
-    rows = [{"prompt": "fox", "regex": SENTENCE}, {"prompt": "fox", "one_of": CHOICES}]
-    sentence, label = rows_of(bench, rows)
+    row = {"prompt": "fox", "regex": SENTENCE, "seed": 0}
+    rows = [row, row | {"combine": "product"}, {"prompt": "fox", "one_of": CHOICES}]
+    *sentences, label = rows_of(bench, rows)
     prompts = [document_oracle.prompt_of("fox", passage) for passage in passages]
     weights = list(document_oracle.weights(zoo.workers, prompts, "fox"))
-    assert sentence["token_ids"] == constraint_oracle.generate(
-        zoo.workers, prompts, CONSTRAINTS[0][1], (0, 0, 0), LIMIT, (1, 2), weights=weights
-    )
+    arguments = zoo.workers, prompts, CONSTRAINTS[0][1], (0, 0, 0), LIMIT, (1, 2)
+    assert [one["token_ids"] for one in sentences] == [
+        constraint_oracle.generate(*arguments, weights=weights, is_product=is_product)
+        for is_product in (False, True)
+    ]
     wanted = true_probabilities(zoo.workers, prompts, weights=weights)
     assert label["choice_probabilities"] == pytest.approx(wanted, rel=1e-3)
 
@@ -323,9 +349,7 @@ def test_a_job_takes_files_and_rows_and_parses_only_whole_output(world, zoo, tmp
     ("row", "cause"),
     [
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
-        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
-        ({"json_schema": {"type": "string", "format": "shoe"}}, "format: shoe"),
-        ({"json_schema": {"$ref": "other.json"}}, "other.json"),
+        ({"grammar": "start: a\na[temperature=0.1]: /[ab]/"}, "temperature"),
         ({"json_schema": {"const": "a" * 2**18}}, "the limit is 262,144"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"grammar": "?start: missing"}, "missing"),

@@ -59,7 +59,7 @@ class Guide:
         matcher = self._matcher
         if matcher.is_stopped():
             return self._lexicon.end
-        if self._names_tokens:  # llguidance cannot roll back after it has forced such a token.
+        if self._names_tokens:  # After llguidance has forced such a token, its next mask fails.
             bits = int.from_bytes(matcher.compute_bitmask(), "little")
             return bits.bit_length() - 1 if bits.bit_count() == 1 else None
         # These tokens stop short of any that could also cover some of the free text after them.

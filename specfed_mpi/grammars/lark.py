@@ -11,6 +11,7 @@ from llguidance import regex_to_lark
 from specfed_mpi.errors import InputError
 from specfed_mpi.grammars import GBNF_ROOT, LARK_START
 from specfed_mpi.grammars.lexicon import Lexicon
+from specfed_mpi.grammars.schemas import refuse_partly_enforced
 from specfed_mpi.grammars.trial import MOST_SECONDS, is_safe_to_compile, lark_from_gbnf
 
 MAX_GRAMMAR_BYTES = 2**18
@@ -19,6 +20,8 @@ _TOO_COSTLY = f"The constraint is nested too deeply, or takes over {MOST_SECONDS
 # JSON is spaced as Python's json.dumps does it. Keys and punctuation are then forced text.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _WHOLE_SCHEMA = {"lenient": False, "coerce_one_of": False}
+# llguidance accepts this option of a rule, and leaves it to the sampler.
+_RULE_TEMPERATURE = re.compile(r"^[ \t]*[?!]?[\w-]+ *\[[^]\n]{0,200}\btemperature *=", re.M)
 
 
 def _check_size(grammar: str) -> None:
@@ -69,6 +72,7 @@ class Lark:
     def json(self, schema: Any) -> str:
         if not isinstance(schema, dict):
             schema = {"allOf": [schema]}
+        refuse_partly_enforced(schema)
         options = schema.get("x-guidance")
         options = (options if isinstance(options, dict) else _SPACING) | _WHOLE_SCHEMA
         return self._nest("json_schema", schema | {"x-guidance": options})
@@ -77,6 +81,8 @@ class Lark:
         """Takes a user's grammar in Lark or in llama.cpp's GBNF."""
         _check_size(source)
         if re.search(LARK_START, source, re.M):
+            if _RULE_TEMPERATURE.search(source):
+                raise InputError("The constraint cannot be enforced: a rule sets a temperature.")
             return self._nest("lark_grammar", source)
         if not re.search(GBNF_ROOT, source, re.M):
             raise InputError(

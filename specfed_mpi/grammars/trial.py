@@ -6,6 +6,7 @@ process. Run as a script, this file is that other process. It imports nothing fr
 
 import atexit
 import json
+import re
 import resource
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance.gbnf_to_lark import GrammarParser, gbnf_to_lark, resolve
 
 MOST_SECONDS = 2  # These are seconds of a processor's time, so a busy machine refuses no more.
 _MOST_BYTES = 2**31
@@ -92,10 +93,18 @@ def _tokenizer(id_limit: int) -> LLTokenizer:
 
 
 def _converted(source: str) -> dict[str, str]:
+    """A grammar without recursion becomes one terminal.
+
+    Each terminal takes all the text that it can, so `word "s"` could otherwise never end.
+    """
     try:
-        return {"lark": gbnf_to_lark(source)}
+        lark, rules = gbnf_to_lark(source), GrammarParser().parse(source)
+        resolve(rules)
     except Exception as error:  # The converter has no error class of its own.
         return {"error": str(error)}
+    if rules["start"].alternatives.is_terminal():
+        lark = re.sub(r"^start:", "start: ROOT\nROOT:", lark, count=1, flags=re.M)
+    return {"lark": lark}
 
 
 def _try_each_line() -> None:

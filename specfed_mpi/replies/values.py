@@ -1,12 +1,12 @@
 """Tells which of a tool's parameters are plain strings, and reads values that have no quotes."""
 
+import ast
 import json
+from contextlib import suppress
 from typing import Any
 
 DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "nullable"}
-# Chat templates are Python programs, so some models have learnt Python's spelling of these.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def rules_of(schema: Any) -> dict[str, Any]:
@@ -40,17 +40,23 @@ def is_bare_in_xml(schema: Any) -> bool:
     return is_any_string(schema) or is_optional_string(schema) or bool(listed_strings(schema))
 
 
+def _json_or_python(text: str) -> Any:
+    """Chat templates are Python programs, so some models have learnt Python's spelling."""
+    with suppress(ValueError):
+        return json.loads(text)
+    if text in ("True", "False", "None") or text.startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(text)
+    return text
+
+
 def xml_value(text: str, schema: Any) -> Any:
     """Reads a parameter's text in Qwen's XML. `schema` is None if the tool does not list it."""
-    as_json = _PYTHON_WORDS.get(text, text)
-    if is_optional_string(schema) and as_json == "null":
+    if is_optional_string(schema) and text in ("null", "None"):
         return None
     if schema is None or is_bare_in_xml(schema):
         return text
-    try:
-        value = json.loads(as_json)
-    except ValueError:
-        return text
+    value = _json_or_python(text)
     # A free reply gives a string with further rules as bare text too, such as a postcode's digits.
     wants_string = rules_of(schema).get("type") == "string"
     return text if wants_string and not isinstance(value, str) else value

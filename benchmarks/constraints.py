@@ -1,6 +1,7 @@
-"""Constrained output: python benchmarks/constraints.py DATA [schemas] [one] [batch]
+"""Constrained output: python benchmarks/constraints.py DATA [schemas] [one] [batch] [small]
 
-DATA holds JSONSchemaBench's schemas as schemas.jsonl, and WMT14's newstest2014.en.
+DATA holds JSONSchemaBench's schemas as schemas.jsonl, and WMT14's newstest2014.en. With `small`,
+the workers are the 135M and 360M models in place of the default ones.
 """
 
 import json
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import jsonschema
 import numpy as np
-from common import SMALL
+from common import MEDIUM, SMALL
 from paired import Entrant
 from transformers import AutoTokenizer
 
@@ -108,6 +109,7 @@ def extraction(ensemble, lines, size):
     calls, tokenizer = len(lines) // size, AutoTokenizer.from_pretrained(SMALL)
     runs = np.zeros((RUNS, 3, 2))  # By run and step, these are the seconds and the tokens.
     fitting = 0
+    print("Seconds and tokens so far, of reading, schema and free:")
     for number in range(calls):
         rows = [{"prompt": EXTRACTION + line, "seed": 1} for line in lines[number::calls]]
         reading = ensemble.generate([row | {"max_tokens": 1} for row in rows])
@@ -116,9 +118,9 @@ def extraction(ensemble, lines, size):
         free = ensemble.generate([row | {"max_tokens": len(tokens)} for row, tokens in pairs])
         for step, (seconds, outputs) in enumerate((reading, held, free)):
             runs[RUNS * number // calls, step] += seconds, sum(map(len, outputs))
+        print(f"Call {number + 1} of {calls}:", runs.sum(0).round(1).tolist(), flush=True)
         fitting += sum(map(fits, tokenizer.batch_decode(held[1], skip_special_tokens=True)))
     print(f"Calls of {size}: {fitting} of {len(lines)} outputs are whole and valid.")
-    print("  Seconds and tokens of reading, schema, free:", runs.sum(0).round(1).tolist())
     for title, added in (("cached", 0), ("not cached", runs[:, :1, 0])):
         speeds = runs[:, 1:, 1] / (runs[:, 1:, 0] + added)
         print(f"  Prompts {title}:", np.sort(speeds[:, 0] / speeds[:, 1]).round(2), flush=True)
@@ -127,9 +129,9 @@ def extraction(ensemble, lines, size):
 def main(data, *cases):
     if "schemas" in cases:
         schemas(data)
-    if sizes := [CALLS[case] for case in cases if case != "schemas"]:
+    if sizes := [CALLS[case] for case in cases if case not in ("schemas", "small")]:
         news = Path(data, "newstest2014.en").read_text().splitlines()
-        with closing(Entrant({})) as ensemble:
+        with closing(Entrant({"workers": [SMALL, MEDIUM]} if "small" in cases else {})) as ensemble:
             ensemble.generate([{"prompt": EXTRACTION, "max_tokens": 24, "json_schema": SCHEMA}])
             for size, count in sizes:
                 extraction(ensemble, news[size :: len(news) // count][:count], size)

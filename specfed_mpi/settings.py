@@ -82,8 +82,8 @@ def _from_json(value: Any) -> Any:
     """Parses a nested value from JSON text, since a flag or a table's cell can hold only text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError("""should be JSON, as in '{"name": false}'""") from None
+    except ValueError as error:
+        raise ValueError(f"""should be JSON, as in '{{"name": false}}' ({error})""") from None
 
 
 def _template_arguments(value: dict[str, Any]) -> dict[str, Any]:
@@ -633,7 +633,8 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
     """Returns the first bad setting's name, and a text that gives its value and its fault."""
     problem = error.errors()[0]
     reason = problem["msg"].replace("Input should", "should").removeprefix("Value error, ")
-    return str(problem["loc"][0]), f"{str(problem['input'])[:200]}: {reason}."
+    value = re.sub(r"\n\s*", " ", str(problem["input"])[:200])  # A file's lines become one.
+    return str(problem["loc"][0]), f"{value}: {reason}."
 
 
 def flag(name: str) -> str:

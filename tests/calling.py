@@ -16,14 +16,15 @@ MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # These are toke
 
 
 def template(calls, thinks=True):
-    """With the argument `start`, the generation prompt ends in that text."""
+    """The generation prompt ends in the argument `start`. `enable_thinking` opens a block."""
     marks = CALLS[calls] + "<|start_header_id|>" * (calls == "llama") + "<think>" * thinks
     return (
         f"{{# {marks} #}}"
         "<s>{% for tool in tools or [] %}{{ (tool.function or tool).name }} {% endfor %}"
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
         "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}\n{% endfor %}"
-        "{% if add_generation_prompt %}[assistant]{{ start }}{% endif %}"
+        "{% if add_generation_prompt %}[assistant]{{ start }}"
+        "{% if enable_thinking %}<think>{% endif %}{% endif %}"
     )
 
 

@@ -340,6 +340,8 @@ def test_a_job_takes_files_and_rows_and_parses_only_whole_output(world, zoo, tmp
     assert "uniqueItems" in refused["error"] and "neither Lark nor GBNF" in no_file["error"]
     schema.write_text('{"type": "object"}')
     assert "--json-schema was" in world.refusal(**job, out=run.folder)
+    schema.write_text('{\n "type": "object",\n}')
+    assert "line 2 column 18" in world.refusal(**job)
     assert '"not"' in world.refusal(**job | {"json_schema": {"not": {}}})
     wrapped = {"name": "n", "schema": SCHEMA}
     assert "no JSON schema" in world.refusal(**job | {"json_schema": wrapped})

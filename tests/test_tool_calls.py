@@ -113,6 +113,11 @@ def xml(**values):
             ],
         ),
         (
+            "xml",
+            xml(tags="['a', \"b'\"]", place="{'floor': None}", all="[yes"),
+            [{"tags": ["a", "b'"], "place": {"floor": None}, "all": "[yes"}],
+        ),
+        (
             "gemma",
             '<|tool_call>call:find{tags:[<|"|>a, b:"c"<|"|>],place:{floor:2}}<tool_call|>'
             "<|tool_call>call:wait{}<tool_call|>",
@@ -286,22 +291,31 @@ def callers(tmp_path_factory):
     return [calling.save_caller(folder / str(nudge), nudge=nudge) for nudge in (1, 2, 3)]
 
 
-def test_a_model_thinks_freely_whatever_is_drafted(zoo, callers):
-    """The bias lets the reasoning end, so that its closing mark lies inside drafts."""
-    bias, workers = {"300": 9, "301": 4.5, "1": 9}, callers[:2]
+@pytest.fixture(scope="module")
+def thinking(callers):
+    """Gives rows under means and a product, with the oracle's tokens for them."""
     text = r"(?:(?!</think>)(?:[\x00-\x7f]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2,3}))*"
+    language = Language(rf"(<think>{text}</think>\n{{0,2}})?[ab]{{2}}")
     # Tokens that are parts of characters would need an exact expression for UTF-8.
     pieces = calling.tokenizer("hermes").batch_decode([[token] for token in range(304)])
-    bias |= {str(token): -100 for token, piece in enumerate(pieces) if not piece.isascii()}
-    language = Language(rf"(<think>{text}</think>\n{{0,2}})?[ab]{{2}}")
-    rows = [{"prompt": "a", "regex": "[ab]{2}", "logit_bias": bias, "seed": n} for n in range(3)]
+    bias = {str(token): -100 for token, piece in enumerate(pieces) if not piece.isascii()}
+    bias |= {"300": 9, "301": 4.5, "1": 9}  # This lets the reasoning start and end.
+    row = {"prompt": "a", "regex": "[ab]{2}", "logit_bias": bias, "max_tokens": 40}
+    cases = [(0, "mean"), (1, "mean"), (2, "mean"), (0, "product")]
     wanted = [
-        constraint_oracle.generate(workers, "aa", language, (seed, 0, 0), 40, (1,), bias=bias)
-        for seed in range(3)
+        constraint_oracle.generate(
+            callers[:2], "aa", language, (seed, 0, 0), 40, (1,), bias=bias, is_product=is_product
+        )
+        for seed, is_product in ((seed, how == "product") for seed, how in cases)
     ]
-    assert sum(301 in tokens[2:-2] for tokens in wanted) >= 2
+    return [row | {"seed": seed, "combine": how} for seed, how in cases], wanted
+
+
+def test_a_model_thinks_freely_whatever_is_drafted(zoo, callers, thinking):
+    rows, wanted = thinking
+    assert sum(301 in tokens[2:-2] for tokens in wanted) >= 3  # Drafts run across this mark.
     for drafting in ({"gamma": 8}, {"costs": MEMORY_BOUND}):
-        bench = Bench(zoo, workers=workers, draft=callers[2], max_new_tokens=40, **drafting)
+        bench = Bench(zoo, workers=callers[:2], draft=callers[2], **drafting)
         assert [row["token_ids"] for row in rows_of(bench, rows)] == wanted
 
 

@@ -10,6 +10,7 @@ import constraint_oracle
 import jsonschema
 import numpy as np
 import pytest
+import site_rig
 from bench import MEMORY_BOUND, Bench, rows_of
 from constraint_oracle import Language
 from hypothesis import given
@@ -317,6 +318,32 @@ def test_a_model_thinks_freely_whatever_is_drafted(zoo, callers, thinking):
     for drafting in ({"gamma": 8}, {"costs": MEMORY_BOUND}):
         bench = Bench(zoo, workers=callers[:2], draft=callers[2], **drafting)
         assert [row["token_ids"] for row in rows_of(bench, rows)] == wanted
+
+
+def test_sites_think_and_call_as_ranks_do(world, callers, thinking, tmp_path):
+    """A site's template is private, so the coordinator must foresee where it opens reasoning."""
+    rows, wanted = thinking
+    opened = rows[0] | {"chat_template_kwargs": {"enable_thinking": True}}
+    tool = {"name": "f", "parameters": {"properties": {"x": {"enum": [1, 2]}}, "required": ["x"]}}
+    call = {"prompt": "a", "tools": [tool], "tool_choice": "f", "logit_bias": {"301": 100}}
+    unforeseen = rows[0] | {"chat_template_kwargs": {"start": "<think>"}}
+    prompts, names = tmp_path / "rows.jsonl", ["north", "south"]
+    prompts.write_text("\n".join(map(json.dumps, [*rows, opened, call, unforeseen])))
+    keys = site_rig.make_federation(tmp_path / "keys", *names)
+    sites = (
+        site_rig.Site(
+            site_rig.invitation_of(keys, name), site_rig.host(model, name), tmp_path / name
+        )
+        for name, model in zip(names, callers, strict=False)
+    )
+    job = {"prompts": prompts, "max_new_tokens": 80}
+    with site_rig.running(*sites):
+        workers = [f"site:{name}" for name in names]
+        *found, refused = world.run(**job, workers=workers, federation=keys, ranks=1).rows
+    assert [row["token_ids"] for row in found[:-2]] == wanted
+    assert found == world.run(**job, workers=callers[:2]).rows[:-1]
+    assert found[-2]["reasoning"] and found[-1]["tool_calls"]
+    assert "enable_thinking" in refused["error"]
 
 
 def test_choices_are_scored_after_the_reasoning(zoo, callers):

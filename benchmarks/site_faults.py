@@ -16,7 +16,7 @@ from pathlib import Path
 
 from common import new_out
 from network import ADDRESS, Network, import_for_forks
-from sites import toy_model
+from sites import FLOAT32, toy_model
 
 FAULTS = ("cut", "reset", "stall", "kill")
 PATIENCE_SECONDS, LONG_CUT_SECONDS = 90, 30
@@ -69,7 +69,7 @@ class Campaign:
         from specfed_mpi import run
 
         if host:
-            self.processes[host] = self.network.start_site(host, self.models[host])
+            self.processes[host] = self.network.start_site(host, self.models[host], *FLOAT32)
         else:
             size = batch_size or self.draw.choice([1, 1, 2, 5])
             own = ["--out", str(self.out), "--batch-size", str(size), "--timeout", "60"]

@@ -17,6 +17,7 @@ from network import Network, import_for_forks
 from paired import Entrant, compare, translations
 
 PAIR = [SMALL, MEDIUM]
+FLOAT32 = ["--dtype", "float32"]
 WARM_UP = [{"prompt": "Name five rivers.", "max_tokens": 24}]
 
 
@@ -128,7 +129,7 @@ def traffic(data):
     (prompts := new_out() / "rows.json").write_text(json.dumps(translations(data, 32)))
     with closing(Network("0ms", 2)) as network:
         for host, model in enumerate(PAIR, 1):
-            network.start_site(host, model)
+            network.start_site(host, model, *FLOAT32)
         run_job(network, "--prompt", "Hello", "--max-new-tokens", "1")
         print(f"The first job, with the tokenizers: {network.traffic(0)[1]:,} bytes")
         before = network.traffic(0)
@@ -177,7 +178,7 @@ def scaling(data):
     for count in (2, 8, 32):
         with closing(Network("0ms", count)) as network:
             for host in range(1, count + 1):
-                network.start_site(host, models[host % 4], "--cache-tokens", "4096")
+                network.start_site(host, models[host % 4], "--cache-tokens", "4096", *FLOAT32)
             _, output = run_job(network, *flags, main=_main_with_processor_time)
         each = 1000 * float(output.split()[-1])
         print(f"{count:2} sites: {each:.2f} ms a round, {each / count:.2f} a site", flush=True)

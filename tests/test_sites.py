@@ -287,6 +287,7 @@ def test_the_library_and_the_server_outlive_a_lost_site(zoo, hosts, keys, job, m
             )
 
 
+@pytest.mark.slow
 def test_the_commands_in_the_docs_give_an_answer(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "examples").symlink_to(ROOT / "examples")

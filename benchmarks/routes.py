@@ -64,7 +64,7 @@ def main():
             flags = [
                 *("--workers", folder, folder, "--draft", "none", "--gamma", "0"),
                 *("--prompts", shapes.prompts_file(batch, longest=40), "--max-new-tokens", "24"),
-                *("--device", "cpu", "--batch-size", str(batch)),
+                *("--device", "cpu", "--dtype", "float32", "--batch-size", str(batch)),
             ]
             ours = {"ours": lambda flags=flags: speed_of(run_ours(flags))}
             plain = {"transformers": partial(peer, flags, "A", "float32", batch)}

@@ -135,6 +135,7 @@ def test_products_of_a_row_ignore_the_other_rows(rows, width, bits):
     assert not np.isfinite(together[1:3]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("needs", "chosen"),
     [

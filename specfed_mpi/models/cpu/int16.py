@@ -135,5 +135,6 @@ class Int16(IntegerFormat):
                 if _takes_winograd(row):
                     total = self.add_pairs(total, build.add(x0, w1), build.add(x1, w0))
                 else:
-                    total = self.add_pairs(self.add_pairs(total, x0, w0), x1, w1)
+                    total = self.add_pairs(total, x0, w0, can_wrap=False)
+                    total = self.add_pairs(total, x1, w1, can_wrap=False)
                 build.store(total, count)

@@ -87,11 +87,16 @@ class IntegerFormat(Emitter, ABC):
         for row in range(count):
             self.store(self.builder.extract_element(words, WORD(row)), self.at(target, row, PANEL))
 
-    def add_pairs(self, total: Any, first: Any, second: Any) -> Any:
-        """Multiplies two vectors of 16-bit numbers, and adds each pair of products to a word."""
+    def add_pairs(self, total: Any, first: Any, second: Any, can_wrap: bool = True) -> Any:
+        """Multiplies two vectors of 16-bit numbers, and adds each pair of products to a word.
+
+        A sum that cannot wrap takes VNNI's saturating instruction. For Intel's processors, LLVM
+        would split the wrapping one in two.
+        """
         build = self.builder
         if HAS_VNNI:
-            return self.call(f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", WORDS, total, first, second)
+            name = "vpdpwssd" if can_wrap else "vpdpwssds"
+            return self.call(f"llvm.x86.avx512.{name}.{32 * LANES}", WORDS, total, first, second)
         if LANES == 8 and "+avx2" in FEATURES:
             return build.add(total, self.call("llvm.x86.avx2.pmadd.wd", WORDS, first, second))
         wide = ir.VectorType(WORD, 2 * LANES)

@@ -134,3 +134,9 @@ def test_gbnf_allows_the_texts_that_it_describes(grammar, pattern):
     for length in range(6):
         for text in map("".join, itertools.product("abc", repeat=length)):
             assert guide.forbids([*text.encode(), END]) != bool(re.fullmatch(pattern, text)), text
+
+
+def test_a_schema_inside_a_grammar_is_held_to_the_same_rules():
+    with pytest.raises(InputError, match="minProperties"):
+        Lark().grammar('start: "x" rest\nrest: %json\n{"type": "object", "minProperties": 3}')
+    assert Lark().grammar('start: "%json" rest\nrest: %json {"type": "object"}')

@@ -26,12 +26,13 @@ import specfed_mpi
 from specfed_mpi import invite
 from specfed_mpi.coordinator.remote_site import RemoteSite
 from specfed_mpi.coordinator.reply_checks import ReplyChecks
-from specfed_mpi.errors import InputError, Malformed
+from specfed_mpi.errors import InputError, Malformed, Stopped
 from specfed_mpi.prompts.conversations import Conversation
 from specfed_mpi.protocols.types import Sampling, SamplingParams
 from specfed_mpi.site import __main__ as site_command
 from specfed_mpi.site.logbook import Limits, Logbook
 from specfed_mpi.site.serving import Visit
+from specfed_mpi.system.signals import StopSignal
 from specfed_mpi.transport.messages import (
     Admission,
     Entry,
@@ -289,7 +290,8 @@ def test_fuzzed_frames_crash_neither_side(world, hosts, keys, job, tmp_path, mon
     monkeypatch.setattr("specfed_mpi.site.serving.say", lambda text: crashes.append(text))
     logbook = Logbook(tmp_path / "fuzzed.log", Limits(None, None))
     for _ in range(100):
-        visit, first = Visit(hosts.reading[0], logbook), draw.choice([1, 2, 3, 3, 3, 4, 4, 5, 6, 7])
+        visit = Visit(hosts.reading[0], logbook, StopSignal())
+        first = draw.choice([1, 2, 3, 3, 3, 4, 4, 5, 6, 7])
         for number, frame in enumerate(north.received[: first + 2]):
             reply = visit.answer(mutant(frame, draw) if number == first else frame)
         if isinstance(failure := frames.SITE_FRAMES.decode(reply), frames.Failure):
@@ -375,9 +377,22 @@ UNFIT = {
 @pytest.mark.parametrize("fault", UNFIT)
 def test_a_site_refuses_what_no_job_would_ask(hosts, tmp_path, fault):
     logbook = Logbook(tmp_path / "log", Limits(None, None))
-    visit, config = Visit(hosts.reading[0], logbook), ReaderConfig(32, 0, 32, 300, end_tokens=[1])
+    visit = Visit(hosts.reading[0], logbook, StopSignal())
+    config = ReaderConfig(32, 0, 32, 300, end_tokens=[1])
     message = frames.Round(Raw(msgpack.encode(trimmed(UNFIT[fault]))))
     for frame in (frames.Greeting("job", "user"), frames.Start(config, 5, 32), message):
         reply = frames.SITE_FRAMES.decode(visit.answer(msgpack.encode(frame)))
     logbook.close()
     assert reply.reason.startswith(f"it refuses {fault}")
+
+
+def test_a_signal_inside_a_kernel_stops_a_site_and_is_no_failure(hosts, tmp_path, monkeypatch):
+    def interrupted(*_):
+        stop.received = True
+        raise SystemError
+
+    logbook, stop = Logbook(tmp_path / "log", Limits(None, None)), StopSignal()
+    monkeypatch.setattr(Visit, "_answer", interrupted)
+    with pytest.raises(Stopped):
+        Visit(hosts.reading[0], logbook, stop).answer(msgpack.encode(frames.Greeting("j", "u")))
+    logbook.close()

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ _TOO_COSTLY = f"The constraint is nested too deeply, or takes over {MOST_SECONDS
 # JSON is spaced as Python's json.dumps does it. Keys and punctuation are then forced text.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _WHOLE_SCHEMA = {"lenient": False, "coerce_one_of": False}
+_JSON_BLOCK = re.compile(r"%json\s*")
 # llguidance accepts this option of a rule, and leaves it to the sampler.
 _RULE_TEMPERATURE = re.compile(r"^[ \t]*[?!]?[\w-]+ *\[[^]\n]{0,200}\btemperature *=", re.M)
 
@@ -83,6 +85,10 @@ class Lark:
         if re.search(LARK_START, source, re.M):
             if _RULE_TEMPERATURE.search(source):
                 raise InputError("The constraint cannot be enforced: a rule sets a temperature.")
+            for block in _JSON_BLOCK.finditer(source):
+                # llguidance reports a block that is malformed or nested too deeply.
+                with suppress(json.JSONDecodeError, RecursionError):
+                    refuse_partly_enforced(json.JSONDecoder().raw_decode(source, block.end())[0])
             return self._nest("lark_grammar", source)
         if not re.search(GBNF_ROOT, source, re.M):
             raise InputError(

@@ -41,8 +41,8 @@ def say(text: str) -> None:
 class Visit:
     """One connection, from the coordinator's greeting to its end. After a failure it is deaf."""
 
-    def __init__(self, hosted: HostedModel, logbook: Logbook) -> None:
-        self._hosted, self._logbook = hosted, logbook
+    def __init__(self, hosted: HostedModel, logbook: Logbook, stop: StopSignal) -> None:
+        self._hosted, self._logbook, self._stop = hosted, logbook, stop
         self._greeting: Greeting | None = None
         self._answerer: Answerer | None = None
         self._failure: Failure | None = None
@@ -77,6 +77,7 @@ class Visit:
             except Malformed as error:
                 reason = f"it refuses {error.fault}"
             except Exception as error:  # A library's message may quote a passage or a path.
+                self._stop.check()  # A signal inside a kernel surfaces as a SystemError.
                 say(traceback.format_exc())
                 reason = f"it failed with a {type(error).__name__}, which its console shows"
             self._failure = Failure(reason)
@@ -99,7 +100,7 @@ def serve(invitation: Invitation, hosted: HostedModel, logbook: Logbook, stop: S
     while True:
         stop.check()
         invitation.check_expiry()
-        visit = Visit(hosted, logbook)
+        visit = Visit(hosted, logbook, stop)
         try:
             ending, reason = dial(invitation, visit.answer)
             if visit.has_worked:

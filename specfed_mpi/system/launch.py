@@ -31,6 +31,7 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",
+    "TRITON_DEFAULT_FP_FUSION": "1",  # Triton warns if this is unset.
     "TQDM_DISABLE": "1",
     "HF_HUB_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

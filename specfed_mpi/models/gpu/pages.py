@@ -177,14 +177,14 @@ def _lanes(width: int) -> int:
 def _tile_shape(layer: Layer, dtype: torch.dtype) -> dict[str, int]:
     """Returns the largest tiles that fit the registers and shared memory of any recent GPU."""
     is_small = max(layer.key_width, layer.value_width) <= 128 and dtype.itemsize == 2
-    side = 64 if is_small else 16
+    pairs, keys = (64, 32) if is_small else (16, 16)
     return {
         "HEADS": layer.heads,
         "KEY_HEADS": layer.key_heads,
         "KEY_WIDTH": layer.key_width,
         "KEY_LANES": _lanes(layer.key_width),
-        "PAIRS": max(side, triton.next_power_of_2(layer.heads // layer.key_heads)),
-        "KEYS": side,
+        "PAIRS": max(pairs, triton.next_power_of_2(layer.heads // layer.key_heads)),
+        "KEYS": keys,
         "LEAST_KEYS": LEAST_SPLIT_KEYS,
         "num_stages": 2,
     }
@@ -245,11 +245,13 @@ class FusedPages(Pools):
     def _store(self, layer: Layer, states: torch.Tensor) -> None:
         entries = states[:, layer.query_size :]
         pool, (rows, size) = self.pool(layer.store, entries), entries.shape
+        lanes = _lanes(layer.key_width + layer.value_width)
         store_rows[triton.cdiv(rows, _STORED_ROWS), layer.key_heads](
             *(entries, pool, self._layout, rows, states.shape[1]),
             *(layer.key_heads, layer.key_width, layer.value_width),
-            LANES=_lanes(layer.key_width + layer.value_width),
+            LANES=lanes,
             ROWS=_STORED_ROWS,
+            num_warps=min(max(lanes // 64, 4), 16),  # With fewer, wide rows spill registers.
         )
         if self._launches_copy:
             copy_slots[COPIERS, triton.cdiv(size, _COPIED_LANES)](

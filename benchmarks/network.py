@@ -1,6 +1,5 @@
 """Hosts for a coordinator and its sites: the network namespaces that slow_link.sh makes."""
 
-import ctypes
 import multiprocessing
 import os
 import subprocess
@@ -56,7 +55,7 @@ class Network:
         log, holder = self.folder / f"{len(self._processes)}.log", self._holders[host]
 
         def run():
-            assert ctypes.CDLL(None).setns(os.open(f"/proc/{holder}/ns/net", os.O_RDONLY), 0) == 0
+            os.setns(os.open(f"/proc/{holder}/ns/net", os.O_RDONLY))
             os.sched_setaffinity(0, os.sched_getaffinity(holder))
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)

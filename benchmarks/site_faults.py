@@ -16,7 +16,8 @@ from pathlib import Path
 
 from common import new_out
 from network import ADDRESS, Network, import_for_forks
-from sites import FLOAT32, toy_model
+from sites import FLOAT32
+from toys import toy_model
 
 FAULTS = ("cut", "reset", "stall", "kill")
 PATIENCE_SECONDS, LONG_CUT_SECONDS = 90, 30
@@ -54,7 +55,7 @@ def dial_without_invitation(authority):
 class Campaign:
     def __init__(self, network, seed):
         self.network, self.draw, folder = network, random.Random(seed), network.folder
-        self.models = {host: toy_model(folder, host) for host in (1, 2)}
+        self.models = {host: toy_model(host) for host in (1, 2)}
         (prompts := folder / "rows.json").write_text(json.dumps(ROWS))
         self.flags = ["--prompts", str(prompts), "--samples", "6", "--max-new-tokens", "24"]
         self.flags += ["--federation", network.keys, "--workers", *network.job["workers"]]

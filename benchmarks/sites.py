@@ -15,6 +15,7 @@ from unittest import mock
 from common import MEDIUM, RELEASE, SMALL, new_out, released, summary_of
 from network import Network, import_for_forks
 from paired import Entrant, compare, translations
+from toys import toy_model
 
 PAIR = [SMALL, MEDIUM]
 FLOAT32 = ["--dtype", "float32"]
@@ -139,21 +140,6 @@ def traffic(data):
     print(f"Bytes per position and worker: {up:.1f} from the sites, and {down:.1f} to them")
 
 
-def toy_model(folder, nudge):
-    """It is made in another process, since torch's threads would not survive a fork."""
-
-    def save():
-        sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-        import tiny
-
-        tiny.save(path, tiny.build(nudge=nudge))
-
-    path = str(folder / f"toy-{nudge}")
-    (process := multiprocessing.get_context("fork").Process(target=save)).start()
-    process.join()
-    return path
-
-
 def _main_with_processor_time(arguments):
     """Prints the processor time of all the coordinator's threads for each step."""
     from specfed_mpi import run
@@ -171,8 +157,7 @@ def _main_with_processor_time(arguments):
 
 
 def scaling(data):
-    folder = new_out()
-    models = [toy_model(folder, nudge) for nudge in range(4)]
+    models = [toy_model(nudge) for nudge in range(4)]
     flags = ["--prompt", "the fox", "--samples", "8", "--gamma", "0", "--max-new-tokens", "150"]
     flags += ["--logit-bias", '{"1": -100}', "--batch-size", "8"]
     for count in (2, 8, 32):

@@ -1,16 +1,27 @@
-"""Two of the tests' tiny models, which read any text and leave most of the work to rank 0."""
+"""The tests' tiny models, which read any text and leave most of the work to rank 0."""
 
+import multiprocessing
 import sys
 
 from common import HERE, SCRATCH
 
 
-def toy_models():
-    folders = [SCRATCH / f"toy-{number}" for number in (1, 2)]
-    if not all((folder / "tokenizer.json").exists() for folder in folders):
-        sys.path.insert(0, str(HERE.parent / "tests"))
-        import tiny
+def _save(folder, nudge):
+    sys.path.insert(0, str(HERE.parent / "tests"))
+    import tiny
 
-        for number, folder in enumerate(folders, 1):
-            tiny.save(folder, tiny.build(nudge=number))
-    return list(map(str, folders))
+    tiny.save(folder, tiny.build(nudge=nudge))
+
+
+def toy_model(nudge):
+    """It is made in another process, since torch's threads would not survive a later fork."""
+    folder = SCRATCH / f"toy-{nudge}"
+    if not (folder / "tokenizer.json").exists():
+        process = multiprocessing.get_context("fork").Process(target=_save, args=(folder, nudge))
+        process.start()
+        process.join()
+    return str(folder)
+
+
+def toy_models():
+    return [toy_model(1), toy_model(2)]
